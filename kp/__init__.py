@@ -1,0 +1,20 @@
+"""kp runs DeepSeek-class mixture-of-experts models, and Llama-class dense ones, on CPUs."""
+
+from typing import TYPE_CHECKING, Any
+
+from kp.errors import KpError, WorkerError
+from kp.request import Completion, Piece, SamplingParams, TokenLogprob, Usage
+
+if TYPE_CHECKING:
+    from kp.llm import LLM
+
+__all__ = ["LLM", "Completion", "KpError", "Piece", "SamplingParams", "TokenLogprob", "Usage", "WorkerError"]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `kp --help` and the workers do not pay for the front end.
+    if name == "LLM":
+        from kp.llm import LLM
+
+        return LLM
+    raise AttributeError(f"module 'kp' has no attribute {name!r}")

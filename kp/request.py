@@ -1,0 +1,129 @@
+"""What a caller asks for, and what comes back."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from numbers import Integral, Real
+from typing import Any, Literal
+
+from kp.errors import KpError
+
+MAX_LOGPROBS = 20
+MAX_LOGIT_BIAS = 1024
+
+FinishReason = Literal["stop", "length"]
+
+# name -> (type, lowest, highest)
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_tokens": (Integral, 1, math.inf),
+    "temperature": (Real, 0, 1e6),
+    "top_k": (Integral, -1, math.inf),
+    "top_p": (Real, 0, 1),
+    "min_p": (Real, 0, 1),
+    "repetition_penalty": (Real, 0.01, 100),
+    "presence_penalty": (Real, -2, 2),
+    "frequency_penalty": (Real, -2, 2),
+    "seed": (Integral, -(2**63), 2**64 - 1),
+    "logprobs": (Integral, 0, MAX_LOGPROBS),
+}
+# What applies when neither the caller nor generation_config.json says.
+_NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def check_number(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:
+    """Refuse anything but a number of this kind from low to high."""
+    number: Any = value
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= number <= high:
+        noun = "a whole number" if kind is Integral else "a number"
+        bounds = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise KpError(f"{name} is {value!r}; give {noun} {bounds}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to choose tokens and when to stop. What is None comes from the model's generation_config.json."""
+
+    max_tokens: int | None = None  # None: until the context is full
+    temperature: float | None = None  # 0 is greedy
+    top_k: int | None = None  # 0 and -1 keep every token
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None  # counts the prompt and the output
+    presence_penalty: float = 0.0  # these two count the output alone
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] | None = None
+    seed: int | None = None
+    stop: str | Sequence[str] | None = None
+    stop_token_ids: Sequence[int] | None = None
+    ignore_eos: bool = False
+    logprobs: int | None = None  # how many alternatives to report beside each chosen token
+    skip_special_tokens: bool = True
+
+    def __post_init__(self) -> None:
+        for name, limits in _RANGES.items():
+            if (value := getattr(self, name)) is not None:
+                check_number(name, value, *limits)
+        if not isinstance(self.stop or (), Sequence) or not all(
+            isinstance(text, str) and text for text in self.stop_strings
+        ):
+            raise KpError(f"stop is {self.stop!r}; give a string or a list of non-empty strings.")
+        if not isinstance(self.stop_token_ids or (), Sequence):
+            raise KpError(f"stop_token_ids is {self.stop_token_ids!r}; give a list of token ids.")
+        bias = self.logit_bias or {}
+        if not isinstance(bias, Mapping) or len(bias) > MAX_LOGIT_BIAS:
+            raise KpError(f"logit_bias must map at most {MAX_LOGIT_BIAS} token ids to numbers.")
+        for token, value in bias.items():
+            check_number(f"logit_bias[{token!r}]", value, Real, -math.inf, 1e6)
+
+    @property
+    def stop_strings(self) -> tuple[str, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+    def with_defaults(self, generation: Mapping[str, Any]) -> "SamplingParams":
+        """Fill what is unset from a generation_config.json."""
+        defaults = _NEUTRAL | {name: generation[name] for name in _NEUTRAL if generation.get(name) is not None}
+        if generation.get("do_sample") is False:
+            defaults["temperature"] = 0.0
+        unset: dict[str, Any] = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        return replace(self, **unset)
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """One generated token, scored by the model itself: before penalties, bias and temperature."""
+
+    token_id: int
+    logprob: float
+    top: dict[int, float]  # the likeliest tokens, best first
+
+
+@dataclass(frozen=True)
+class Usage:
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int  # prompt tokens taken from the prefix cache
+    first_token_seconds: float = field(compare=False)  # from submission
+    decode_seconds: float = field(compare=False)  # from the first token to the last
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+@dataclass(frozen=True)
+class Completion:
+    text: str  # empty if the model has no tokenizer
+    token_ids: list[int]  # an end token is listed here, and left out of the text
+    finish_reason: FinishReason
+    logprobs: list[TokenLogprob] | None
+    usage: Usage
+    reasoning: str | None = None
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Part of a streamed answer. The texts join to the completion's, which the last piece carries."""
+
+    text: str
+    completion: Completion | None = None
