@@ -1,0 +1,111 @@
+"""From what the user calls a model to a folder on this machine."""
+
+import os
+import re
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+
+from kp.checkpoint.files import INDEX, missing_weights, read_json, read_text, weight_files
+from kp.errors import KpError, format_bytes
+
+_HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
+_USUAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_SMALL_FILES = (
+    *_USUAL_FILES,
+    "generation_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    INDEX,
+)
+
+
+def locate(model: str | os.PathLike[str], weights: bool = False) -> Path:
+    """The folder of a model. A hub name is fetched: its small files, and its weights only if asked."""
+    name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
+    if not name:
+        raise KpError(f"the model is {model!r}; give a folder, or a hub name such as owner/model.")
+    path = Path(os.path.expanduser(name))
+    if os.path.isdir(path):
+        return path
+    if name.endswith(".gguf"):
+        raise KpError(f"{name} is a GGUF file, which kp does not read; use the model's safetensors release.")
+    if os.path.exists(path):
+        raise KpError(f"{name} is a file; give the folder that holds config.json and the weights.")
+    if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
+        raise KpError(f"there is no folder {name!r}; check the path, or give a hub name such as owner/model.")
+    return _cached(name, weights) or _fetch(name, weights)
+
+
+def _cached(name: str, weights: bool) -> Path | None:
+    """The cached snapshot, if it is complete.
+
+    Reads the cache directly, since importing the hub's client takes longer than loading a small model.
+    """
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    repo = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    if not (repo / "refs/main").exists():
+        return None
+    commit = read_text(repo / "refs/main").strip()
+    folder = repo / "snapshots" / commit
+    if not (folder / "config.json").exists():
+        return None
+    # Not every client records what the repository holds; without that list, the weights vouch for the rest.
+    recorded = read_json(repo / "trees" / f"{commit}.json", optional=True).get("files")
+    listing = _top_level(recorded or [*_USUAL_FILES, *os.listdir(folder)])
+    if not all((folder / file).exists() for file in _SMALL_FILES if file in listing):
+        return None
+    if recorded and not weights:
+        return folder
+    shards, _ = weight_files(folder, listing)
+    return folder if shards and all((folder / shard).exists() for shard in shards) else None
+
+
+def _top_level(files: Collection[str]) -> set[str]:
+    return {file for file in files if "/" not in file}
+
+
+def _fetch(name: str, weights: bool) -> Path:
+    """Download what the cache lacks. Files that an interrupted run finished are kept."""
+    from huggingface_hub import RepoFile, errors, list_repo_tree, snapshot_download
+
+    try:
+        folder = Path(snapshot_download(name, allow_patterns=list(_SMALL_FILES)))
+        if not (folder / "config.json").exists():
+            raise KpError(f"{name} has no config.json; name a model in Hugging Face format, not GGUF.")
+        if weights:
+            entries = list_repo_tree(name, revision=folder.name, recursive=True)
+            sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+            shards, _ = weight_files(folder, _top_level(sizes))
+            if not shards:
+                raise missing_weights(name, sizes)
+            _check_disk(name, folder, sum(sizes.get(s, 0) for s in shards if not (folder / s).exists()))
+            snapshot_download(name, revision=folder.name, allow_patterns=shards)
+        return folder
+    except KpError:
+        raise
+    except errors.GatedRepoError as error:
+        raise KpError(
+            f"{name} is gated; accept its terms on its Hugging Face page, then run `hf auth login`."
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise KpError(
+            f"{name} is neither a folder nor a model on the Hugging Face hub; "
+            "check the name, or run `hf auth login` if it is private."
+        ) from error
+    except Exception as error:  # the HTTP client, the Xet client and the disk share no base class
+        cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        raise KpError(
+            f"{name} is not a folder, and downloading it failed ({cause}); "
+            "check the name, the network and HF_HUB_OFFLINE, then run again to resume."
+        ) from error
+
+
+def _check_disk(name: str, folder: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(folder).free
+    if needed_bytes > free_bytes:
+        raise KpError(
+            f"{name} needs {format_bytes(needed_bytes)} in {folder.parents[2]}, which has "
+            f"{format_bytes(free_bytes)} free; make room, or set HF_HUB_CACHE to a folder on a larger disk."
+        )
