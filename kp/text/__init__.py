@@ -1,0 +1,1 @@
+"""Text on either side of the model: tokenizer, chat templates, streaming."""
