@@ -4,6 +4,7 @@ import json
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -52,9 +53,10 @@ class ChatTemplate:
         except KpError:
             # Beside tool calls, most templates need a string; DeepSeek's show the calls only beside null.
             nulled = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in plain]
-            if nulled == plain:
-                raise
-            return self._render_whole(nulled, variables)
+            if nulled != plain:
+                with suppress(KpError):
+                    return self._render_whole(nulled, variables)
+            raise
 
     def _render_whole(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         """Render, having seen that every text and tool call reaches the prompt.
