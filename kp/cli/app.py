@@ -1,0 +1,41 @@
+"""The list of commands, and how their failures reach the user."""
+
+import io
+import sys
+from collections.abc import Callable
+from typing import cast
+
+import typer
+
+from kp.cli.chat import chat
+from kp.cli.eval import evaluate
+from kp.cli.generate import generate
+from kp.cli.options import expand_groups
+from kp.cli.output import note
+from kp.errors import KpError
+
+COMMANDS: dict[str, Callable[..., None]] = {"generate": generate, "chat": chat, "eval": evaluate}
+
+
+def run(arguments: list[str]) -> int:
+    """Run one command line and return its exit status. Typer itself ends quietly on a closed pipe."""
+    app = typer.Typer(
+        help="Run mixture-of-experts and dense language models on CPUs.",
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    for name, command in COMMANDS.items():
+        app.command(name)(expand_groups(command))
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(
+        errors="replace"
+    )  # a model may say more than the locale can
+    try:
+        return app(arguments or ["--help"], prog_name="kp", standalone_mode=False) or 0
+    except typer.TyperException as error:
+        topic = f"kp {arguments[0]}" if arguments[0] in COMMANDS else "kp"
+        message, status = f"{error.format_message()} (see `{topic} --help`)", error.exit_code
+    except (KpError, OSError) as error:
+        message, status = str(error), 1
+    note(f"kp: {message}")
+    return status

@@ -1,0 +1,122 @@
+"""The flags that commands share, each declared once.
+
+A command takes a whole group by naming its dataclass as a parameter's type:
+
+    def plan(model: ModelOptions, hosts: int = 1, as_json: JsonFlag = False) -> None: ...
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from kp.errors import KpError
+from kp.request import SamplingParams
+
+if TYPE_CHECKING:
+    from kp.llm import LLM
+
+JsonFlag = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+SystemFlag = Annotated[str | None, Option(help="The system message.")]
+
+
+def _model(text: str, **settings: Any) -> Any:
+    return Option(help=text, rich_help_panel="Model (what is unset is chosen for you)", **settings)
+
+
+def _sampling(text: str, *names: str, **settings: Any) -> Any:
+    return Option(
+        *names, help=text, rich_help_panel="Sampling (what is unset comes from the model)", **settings
+    )
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    """The arguments of `LLM`, under the same names."""
+
+    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
+    weights: Annotated[Literal["int8", "bf16", "fp16", "fp32"] | None, _model("The weights' format.")] = None
+    workers: Annotated[int | None, _model("Worker processes; one a NUMA node is best.")] = None
+    threads: Annotated[int | None, _model("Threads, over all workers.")] = None
+    kv: Annotated[Literal["bf16", "fp32"] | None, _model("The cache's format.")] = None
+    max_context: Annotated[int | None, _model("Most tokens in one request, answer included.")] = None
+    cache_tokens: Annotated[int | None, _model("Tokens that the cache holds, over all requests.")] = None
+    prefix_cache: Annotated[bool, _model("Reuse what earlier prompts computed.")] = True
+    speculate: Annotated[Literal["auto", "off"], _model("Speculative decoding.")] = "auto"
+    placement: Annotated[Literal["auto", "whole", "sliced"], _model("How workers share experts.")] = "auto"
+
+    def load(self, **overrides: Any) -> "LLM":
+        from kp.llm import LLM
+
+        return LLM(**asdict(self) | overrides)
+
+    def require_tokenizer(self) -> Path:
+        """The model's folder. Refuses a model that cannot take text, before any weights are fetched."""
+        from kp.checkpoint.hub import locate
+
+        folder = locate(self.model)
+        if not (folder / "tokenizer.json").exists():
+            raise KpError(f"{self.model} has no tokenizer.json, so it cannot take text; add that file.")
+        return folder
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    """The fields of `SamplingParams`, which checks them."""
+
+    max_tokens: Annotated[int | None, _sampling("Most tokens in an answer; unset, the context's rest.")] = (
+        None
+    )
+    temperature: Annotated[float | None, _sampling("0 always takes the likeliest token.")] = None
+    top_k: Annotated[int | None, _sampling("Keep this many tokens; 0 keeps all.")] = None
+    top_p: Annotated[float | None, _sampling("Keep the likeliest tokens, up to this probability.")] = None
+    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the likeliest.")] = None
+    repetition_penalty: Annotated[float | None, _sampling("Above 1, avoid tokens seen so far.")] = None
+    presence_penalty: Annotated[float, _sampling("Taken from the logit of a token already said.")] = 0.0
+    frequency_penalty: Annotated[float, _sampling("The same, for each time that it was said.")] = 0.0
+    logit_bias: Annotated[list[str] | None, _sampling("Add to a logit; repeatable.", metavar="ID=BIAS")] = (
+        None
+    )
+    seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None
+    stop: Annotated[list[str] | None, _sampling("End the answer at this text; repeatable.")] = None
+    stop_token_ids: Annotated[list[int] | None, _sampling("End it at this token; repeatable.")] = None
+    ignore_eos: Annotated[bool, _sampling("Go on past the model's end token.", "--ignore-eos")] = False
+    skip_special_tokens: Annotated[bool, _sampling("Leave special tokens out of the text.")] = True
+
+    def params(self, **overrides: Any) -> SamplingParams:
+        try:
+            bias = {
+                int(token): float(add) for token, add in (pair.split("=") for pair in self.logit_bias or ())
+            }
+        except ValueError:
+            raise KpError("--logit-bias takes a token id and a number, such as 42=-1.5.") from None
+        values: dict[str, Any] = asdict(self) | {"logit_bias": bias or None}
+        return SamplingParams(**values | overrides)
+
+
+def expand_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Show typer the fields of each dataclass parameter, and hand the command the dataclass."""
+    flat: list[inspect.Parameter] = []
+    groups: dict[str, Callable[..., object]] = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        group = parameter.annotation
+        if isinstance(group, type) and is_dataclass(group):
+            groups[name] = group
+            flat += inspect.signature(group).parameters.values()
+        else:
+            flat.append(parameter)
+
+    def expanded(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group(
+                **{field: values.pop(field) for field in inspect.signature(group).parameters}
+            )
+        command(**values)
+
+    signature = inspect.Signature([parameter.replace(kind=parameter.KEYWORD_ONLY) for parameter in flat])
+    vars(expanded)["__signature__"] = signature
+    expanded.__doc__ = command.__doc__
+    return expanded

@@ -1,0 +1,57 @@
+"""Results go to stdout and everything else to stderr, both as plain text."""
+
+import json
+import sys
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
+
+from kp.request import Completion, Piece
+
+# C0 and C1 controls, but for tab and newline: with them, text could drive the terminal.
+_DROP_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")})
+
+
+def write(text: str, end: str = "\n") -> None:
+    """Print a result. A file or a pipe gets it unchanged."""
+    print(text.translate(_DROP_CONTROLS) if sys.stdout.isatty() else text, end=end, flush=True)
+
+
+def write_json(result: Any) -> None:
+    write(json.dumps(result, allow_nan=False))
+
+
+def note(text: str) -> None:
+    """Print one line that is no part of the result."""
+    print(" ".join(text.splitlines()).translate(_DROP_CONTROLS), file=sys.stderr, flush=True)
+
+
+def write_answer(pieces: Generator[Piece, None, None], said: list[str]) -> Completion:
+    """Print an answer as it comes. If that is interrupted, the request ends and `said` holds what came."""
+    try:
+        with closing(pieces):
+            for piece in pieces:
+                said.append(piece.text)
+                write(piece.text, end="")
+    finally:
+        if said:
+            write("")
+    assert piece.completion is not None
+    return piece.completion
+
+
+def note_ending(completion: Completion, max_context: int, when_full: str) -> None:
+    """Give an answer's timings, and why it was cut if it was. `when_full` is a full context's remedy."""
+    usage = completion.usage
+    decoded = usage.completion_tokens - 1  # the first token comes with the prompt
+    speed = f" at {decoded / usage.decode_seconds:.1f} tokens/s" if decoded and usage.decode_seconds else ""
+    note(
+        f"[prompt {usage.prompt_tokens:,} tokens, {usage.cached_tokens:,} cached | "
+        f"first token {usage.first_token_seconds:.2f} s | answer {usage.completion_tokens:,} tokens{speed}]"
+    )
+    if completion.finish_reason != "length":
+        return
+    if usage.total_tokens >= max_context:
+        note(f"kp: the answer was cut, since the context of {max_context:,} tokens is full; {when_full}.")
+    else:
+        note(f"kp: the answer was cut at {usage.completion_tokens:,} tokens; raise --max-tokens for more.")

@@ -1,0 +1,93 @@
+"""The measurements behind `kp eval`, in float64 and with one model in memory at a time."""
+
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import IO, TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+from rich.console import Console
+from rich.progress import track
+
+from kp.cli.options import ModelOptions
+from kp.errors import KpError, format_bytes
+
+if TYPE_CHECKING:
+    from kp.llm import LLM
+
+
+@dataclass(frozen=True)
+class Window:
+    inputs: list[int]
+    targets: list[int]  # what follows each of the last len(targets) inputs
+
+
+def cut_windows(lead: list[int], ids: list[int], context: int) -> list[Window]:
+    """Windows of at most `context` inputs, each opening with `lead`, that score ids[1:] once."""
+    step = context - len(lead)
+    inputs, targets = ids[:-1], ids[1:]
+    return [
+        Window(lead + inputs[at : at + step], targets[at : at + step]) for at in range(0, len(inputs), step)
+    ]
+
+
+def score(model: ModelOptions, reference: str | None, windows: list[Window]) -> dict[str, float]:
+    """Perplexity and, given the reference's weights, KL(reference || model) in nats a token."""
+    losses, reference_losses, divergences, agreements = [], [], [], []
+    with tempfile.TemporaryFile() as spill:  # the reference's logits: float32 [tokens, vocab]
+        if reference:
+            _spill_reference(model, reference, windows, spill)
+            spill.seek(0)
+        with model.load() as llm:
+            for logits, target in _predictions(llm, windows, "Scoring"):
+                ours = _log_softmax(logits)
+                losses.append(-ours[target])
+                if reference:
+                    theirs = _log_softmax(np.frombuffer(spill.read(logits.nbytes), np.float32))
+                    reference_losses.append(-theirs[target])
+                    divergences.append((np.exp(theirs) * (theirs - ours)).sum())
+                    agreements.append(theirs.argmax() == ours.argmax())
+
+    result: dict[str, float] = {"tokens": len(losses), "perplexity": float(np.exp(np.mean(losses)))}
+    if reference:
+        result |= {
+            "reference_perplexity": float(np.exp(np.mean(reference_losses))),
+            "kl_divergence": float(np.mean(divergences)),
+            "kl_standard_error": float(np.std(divergences) / np.sqrt(max(len(divergences) - 1, 1))),
+            "top1_agreement": float(np.mean(agreements)),
+        }
+    return result
+
+
+def _spill_reference(model: ModelOptions, weights: str, windows: list[Window], spill: IO[bytes]) -> None:
+    # A function of its own, so that nothing refers to this model when the next one loads.
+    with model.load(weights=weights, kv=None) as llm:
+        needed = 4 * llm.vocab_size * sum(len(window.targets) for window in windows)
+        folder = tempfile.gettempdir()
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise KpError(
+                f"the reference's logits need {format_bytes(needed)} in {folder}, which has "
+                f"{format_bytes(free)} free; lower --tokens, or set TMPDIR to a larger disk."
+            )
+        for logits, _ in _predictions(llm, windows, f"Scoring in {weights}"):
+            spill.write(logits.tobytes())
+
+
+def _predictions(llm: "LLM", windows: list[Window], label: str) -> Iterator[tuple[NDArray[np.float32], int]]:
+    """Each target, with the logits [vocab] that predict it."""
+    if len(windows[0].inputs) > llm.max_context:
+        raise KpError(f"the model's context is {llm.max_context:,} tokens; give a --context within that.")
+    for window in track(windows, label, console=Console(stderr=True)):
+        logits = llm.logits(window.inputs)[-len(window.targets) :]
+        if not np.isfinite(logits).all():
+            raise KpError("the model's logits are not finite; check the checkpoint, or try other --weights.")
+        yield from zip(logits, window.targets, strict=True)
+
+
+def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
+    shifted = logits.astype(np.float64)
+    shifted -= shifted.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
