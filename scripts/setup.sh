@@ -1,0 +1,87 @@
+#!/usr/bin/env bash
+# Bring .venv and the compiled core up to date:  scripts/setup.sh [EXTRA]
+#
+# A stage writes what it was made from to a stamp in .venv, once it has succeeded. So an up-to-date
+# tree starts no Python here, and an interrupted stage runs again. PYTHON picks the interpreter.
+set -euo pipefail
+exec </dev/null >&2 # stdin and stdout belong to the command that follows
+CDPATH='' cd -P -- "$(dirname -- "$0")/.."
+extra=${1:-}
+python=.venv/bin/python
+
+fail() { echo "kp: $*"; exit 1; }
+is_current() { [[ -x $python && -f .venv/$1.stamp && $(<".venv/$1.stamp") == "$2" ]]; }
+begin() { echo "kp: $2"; rm -f ".venv/$1.stamp"; }
+finish() { echo "$2" >".venv/$1.stamp"; }
+pip_install() { $python -m pip install --quiet --disable-pip-version-check "$@"; }
+built_modules() { find kp -maxdepth 1 -name '_kernels_*.so' | LC_ALL=C sort; }
+
+find_python() {
+  local candidate
+  for candidate in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11 python}; do
+    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$candidate"
+      return
+    fi
+  done
+  return 1
+}
+
+check_toolchain() {
+  "$1" - <<'PY'
+import os, shutil, sys, sysconfig
+
+compiler = (os.environ.get("CC") or sysconfig.get_config_var("CC")).split()[0]
+if not shutil.which(compiler):
+    sys.exit(f"kp: the C compiler {compiler} is missing; install it (Debian: build-essential), or set CC.")
+if not os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h")):
+    sys.exit("kp: Python's headers are missing; install them (Debian: python3-dev).")
+PY
+}
+
+ensure_venv() {
+  $python -m pip --version &>/dev/null && return
+  local base
+  base=$(find_python) || fail "Python 3.11 or newer is missing; install it, or set PYTHON to its path."
+  check_toolchain "$base"
+  "$base" -c 'import ensurepip, venv' 2>/dev/null ||
+    fail "Python's venv module is missing; install it (Debian: python3-venv)."
+  "$base" -m venv --clear .venv || fail "could not create $PWD/.venv; see the message above."
+}
+
+# The build's own requirements stay in .venv, so that rebuilding needs no network.
+requirements() {
+  $python - "$extra" <<'PY'
+import sys, tomllib
+
+with open("pyproject.toml", "rb") as file:
+    settings = tomllib.load(file)
+project = settings["project"]
+extra = project["optional-dependencies"][sys.argv[1]] if sys.argv[1] else []
+print(*settings["build-system"]["requires"], *project["dependencies"], *extra, sep="\n")
+PY
+}
+
+project="$PWD $(cksum pyproject.toml)" # an editable install holds the tree's path
+sources=$(find setup.py kp/_kernels.pyx kp/kernels -type f ! -name '*.pyc' -exec cksum {} + | LC_ALL=C sort)
+
+if ! is_current "packages$extra" "$project"; then
+  ensure_venv
+  begin "packages$extra" "installing dependencies into .venv"
+  requirements >.venv/requirements.txt
+  pip_install -r .venv/requirements.txt || fail "pip could not install the dependencies; see its message above."
+  finish "packages$extra" "$project"
+  finish packages "$project" # an extra's packages include the plain ones
+fi
+
+if ! is_current install "$project" || ! is_current core "$sources$(built_modules)"; then
+  check_toolchain $python
+  begin core "compiling the core"
+  if is_current install "$project"; then
+    $python setup.py --quiet build_ext --inplace
+  else
+    pip_install --no-build-isolation --no-deps --editable . # this builds in place too
+  fi || fail "the core did not compile; see the message above."
+  finish install "$project"
+  finish core "$sources$(built_modules)"
+fi
