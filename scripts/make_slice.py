@@ -54,8 +54,8 @@ SHAPES = {"v3": V3, "llama3-8b": LLAMA3_8B, "v2-lite": V2_LITE}
 def gguf_query_rank(config: Config) -> int:
     """The rank of MLA's query in the GGUF.
 
-    ik_llama.cpp takes an unfactored query only from models of 26 or 27 layers. So the GGUF of a model
-    without one gets two factors of its own, with just fewer weights than the matrix that they replace.
+    llama.cpp and ik_llama.cpp tell an unfactored query from the layer count (26 or 27). So a slice with
+    one gets two factors of its own in the GGUF, with slightly fewer weights than the matrix they replace.
     """
     inputs = config["hidden_size"]
     outputs = config["num_attention_heads"] * (config["qk_nope_head_dim"] + config["qk_rope_head_dim"])
