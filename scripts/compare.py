@@ -10,12 +10,14 @@ only the rows that were run. With no --model, the table is printed from the save
 
 import argparse
 import json
+import os
 import random
 import re
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from itertools import pairwise
 from pathlib import Path
@@ -84,8 +86,11 @@ def time_peer(command: list[str], gguf: str, threads: int, run: Run) -> dict[Pha
     context = run.batch * (prompt + run.steps + 256)  # each sequence's share is rounded to 256
     prompts = f"{min(prompt, WARM_UP_TOKENS)},{prompt}"  # a line of output each; the first warms up
     shape = f"-t {threads} -c {context} -npp {prompts} -ntg {run.steps} -npl {run.batch}"
-    words = [*command, "-m", gguf, *shape.split()]
-    done = subprocess.run(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+    words = [*command, "-m", os.path.abspath(gguf), *shape.split()]
+    with tempfile.TemporaryDirectory() as scratch:  # ik_llama.cpp leaves a log where it runs
+        done = subprocess.run(
+            words, cwd=scratch, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace"
+        )
     # | PP | TG | B | N_KV | T_PP s | S_PP t/s | T_TG s | S_TG t/s | T s | S t/s |
     lines = re.findall(r"^\| *\d+ \|.*", done.stdout, re.MULTILINE)
     if done.returncode or len(lines) != 2:
@@ -121,9 +126,9 @@ def race(args: argparse.Namespace, results: Results, rows: list[Row], folder: st
 def peer(text: str) -> tuple[str, list[str]]:
     name, _, command = text.partition("=")
     words = shlex.split(command)
-    if not words or not shutil.which(words[0]):
+    if not words or not (program := shutil.which(words[0])):
         raise argparse.ArgumentTypeError(f"{text!r} names no program; give NAME='BIN FLAGS'")
-    return name, words
+    return name, [os.path.abspath(program), *words[1:]]
 
 
 def model(text: str) -> tuple[str, tuple[str, str]]:

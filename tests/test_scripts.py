@@ -13,7 +13,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from kp import LLM, KpError, Usage
+import kp
+from kp import KpError, Usage
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "scripts"))
@@ -152,7 +153,7 @@ def test_a_slice_loads_and_its_gguf_holds_the_same_weights(
     tensors = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "slice.gguf").tensors}
     blocks = tensors[f"blk.1.{gguf_name}.weight"]
     np.testing.assert_array_equal(gguf.dequantize(blocks.data, blocks.tensor_type)[index], weight)
-    with LLM(str(tmp_path / "slice"), max_context=64) as llm:
+    with kp.LLM(str(tmp_path / "slice"), max_context=64) as llm:
         # Unit activations against 256 weights, uniform within 127 * SCALE.
         assert llm.logits([2, 3, 4]).std() == pytest.approx(16 * 127 / 3**0.5 * make_slice.SCALE, rel=0.1)
 
@@ -176,7 +177,7 @@ def test_batched_decode_counts_only_the_steps_that_all_requests_share() -> None:
 def test_the_table_gives_medians_of_each_rounds_ratio(tmp_path: Path) -> None:
     results = speed_report.load(tmp_path / "new.json")
     speeds = [(300, 100, 50), (200, 40, 80), (150, 90, 100)]  # 3, 2.5 and 1.5 times the better peer
-    rounds = [speed_report.Round(kp=kp, ceiling=400, peers={"a": a, "b": b}) for kp, a, b in speeds]
+    rounds = [speed_report.Round(kp=ours, ceiling=400, peers={"a": a, "b": b}) for ours, a, b in speeds]
     for name in "granite: prefill 512", "granite: decode, batch 128":
         results["rows"][name] = {"threads": 2, "options": {}, "rounds": rounds}
     assert speed_report.table(results).splitlines()[-2:] == [
