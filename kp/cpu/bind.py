@@ -1,0 +1,97 @@
+"""Turns a laid-out program into the core's op table, with every address filled in."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kp.checkpoint.tensors import Checkpoint
+from kp.cpu.layout import Layout, Place, round_up, stride_bytes
+from kp.cpu.load import read_floats
+from kp.cpu.passes import kernel_format
+from kp.program import Block, Cache, Only, Op, Table, Tensor, Weight
+
+_NO_VIEW = dict.fromkeys(("address", "stride_bytes", "heads", "pitch_bytes", "width"), 0)
+_VIEWS = ("choices", "second", "values")  # optional ones
+_DEFAULTS = {"gain": 0, "epsilon": 0.0, "clear": False, "out_format": 0, "second_format": 0}
+
+
+class Binder:
+    """Owns the small arrays that the op table points to. `workers` and `host` are segments' addresses."""
+
+    def __init__(
+        self, layout: Layout, checkpoint: Checkpoint, pages: int, workers: Sequence[int], host: int
+    ) -> None:
+        self._layout, self._core, self._checkpoint = layout, layout.core, checkpoint
+        self._workers, self._host = workers, host
+        self._caches, _ = layout.place_caches(pages)
+        self._arrays: list[NDArray[Any]] = []
+        self.code = self._core.Code(
+            [
+                (op.kind, self._arguments(op), 3 * op.rows + op.only, op.host_wide, meets)
+                for op, meets in zip(layout.ops, layout.meets, strict=True)
+            ]
+        )
+
+    def address(self, place: Place, worker: int | None = None) -> int:
+        worker = self._layout.program.shard.worker if worker is None else worker
+        return (self._host if place.on_host else self._workers[worker]) + place.offset
+
+    def _arguments(self, op: Op) -> dict[str, Any]:
+        given = {name: value for name, value in (op.reads | op.writes).items() if value is not None}
+        bound = _DEFAULTS | dict.fromkeys(_VIEWS, _NO_VIEW) | {"bias": 0}
+        bound |= {name: self._bind(value) for name, value in given.items()}
+        if op.kind == "matmul":
+            weight = given["weight"]
+            bound["matrices"], bound["format"] = bound["weight"], kernel_format(self._core, weight.format)
+            bound["count"] = len(weight.sizes) // (2 if given["finish"] == "gated" else 1)
+            bound["finish"] = self._core.Finish[given["finish"].upper()]
+        elif op.kind == "attend":
+            maps = given.get("maps", ())
+            bound["form"] = self._core.Form["PAGED" if op.only is Only.ALL else op.only.name]
+            bound["matrices"], bound["value_matrices"] = [self._bind(weight) for weight in maps] or (0, 0)
+            bound["format"] = kernel_format(self._core, maps[0].format if maps else "fp32")
+        elif op.kind == "reduce":
+            views = [self._view(given["parts"], worker) for worker in range(len(self._workers))]
+            bound["parts"] = self._keep(np.array([list(view.values()) for view in views], np.int64))
+        elif op.kind == "angles":
+            bound["frequencies"] = self._keep(np.array(given["frequencies"], np.float64))
+        elif op.kind == "embed":
+            bound["format"] = kernel_format(self._core, self._layout.capacity.table)
+        return bound
+
+    def _bind(self, value: Any) -> Any:
+        layout = self._layout
+        match value:
+            case Tensor():
+                return self._view(value)
+            case Block():
+                return self._keep(read_floats(self._checkpoint, value))
+            case Weight():
+                return self._keep(self._matrices(value))
+            case Table():
+                address = self.address(layout.places[value])
+                return _NO_VIEW | {"address": address, "stride_bytes": layout.table_stride_bytes(value)}
+            case Cache():
+                format = kernel_format(self._core, layout.capacity.kv)
+                return vars(value) | {"address": self.address(self._caches[value]), "format": format}
+        return value
+
+    def _view(self, tensor: Tensor, worker: int | None = None) -> dict[str, int]:
+        address = self.address(self._layout.places[tensor.buffer], worker) + 4 * tensor.offset
+        fields = address, stride_bytes(tensor.buffer), tensor.heads, 4 * tensor.pitch, tensor.width
+        return dict(zip(_NO_VIEW, fields, strict=True))
+
+    def _matrices(self, weight: Weight) -> NDArray[np.int64]:
+        """Matrix structs (kernels/pack.pxi). A depth of 0 marks one that this worker holds nothing of."""
+        address = self.address(self._layout.places[weight])
+        rows = []
+        for size in weight.sizes:
+            rows.append((address, size[0], round_up(size[1], self._core.DEPTH_COLUMNS) if all(size) else 0))
+            address += self._layout.matrix_bytes(weight.format, size)
+        return np.array(rows, np.int64)
+
+    def _keep(self, array: NDArray[Any]) -> int:
+        self._arrays.append(array)
+        return array.ctypes.data

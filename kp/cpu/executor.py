@@ -1,0 +1,117 @@
+"""One worker's pinned threads, running one program."""
+
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from threading import Thread
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kp.checkpoint.tensors import Checkpoint
+from kp.cpu.bind import Binder
+from kp.cpu.layout import LINE_BYTES, Layout, stride_bytes
+from kp.cpu.load import Memory
+from kp.program import Chunk, Home, Op, Tensor
+
+_MAP_NORESERVE = 0x4000  # the mmap module names it from Python 3.13
+
+
+@dataclass(frozen=True)
+class Crew:
+    """The threads of a host, and where they meet."""
+
+    cpus: Sequence[Sequence[int]]  # for each worker
+    barrier: int  # addresses
+    host_barrier: int
+    l2_bytes: int
+    spin_ns: int
+
+
+def tensor_view(layout: Layout, tensor: Tensor, segment: Memory) -> NDArray[np.float32]:
+    """[rows, heads, width], in place in the segment that holds it."""
+    shape = layout.rows(tensor.buffer), tensor.heads, tensor.width
+    offset = layout.places[tensor.buffer].offset + 4 * tensor.offset
+    return np.ndarray(shape, np.float32, segment, offset, (stride_bytes(tensor.buffer), 4 * tensor.pitch, 4))
+
+
+class Executor:
+    """The thread that creates it is pinned too, and is the one that must run it."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        checkpoint: Checkpoint,
+        pages: int,
+        segments: Sequence[Memory],
+        host: Memory,
+        crew: Crew,
+    ) -> None:
+        core, worker = layout.core, layout.program.shard.worker
+        self._layout, self._pages, self._own, self._host = layout, pages, segments[worker], host
+        self._binder = Binder(layout, checkpoint, pages, [s.ctypes.data for s in segments], host.ctypes.data)
+        self._batch = core.Batch(layout.capacity.step_tokens, layout.capacity.step_outputs)
+        cpus = crew.cpus[worker]
+        scratch = mmap.mmap(-1, core.team_bytes(len(cpus)), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        with suppress(OSError):  # a kernel without huge pages
+            scratch.madvise(mmap.MADV_HUGEPAGE)
+        self._scratch = np.frombuffer(scratch, np.uint8)
+        self._team = core.Team(
+            self._scratch.ctypes.data,
+            crew.barrier,
+            crew.host_barrier,
+            [len(others) for others in crew.cpus],
+            worker,
+            crew.l2_bytes,
+            crew.spin_ns,
+        )
+        self._threads = [Thread(target=self._serve, args=(i, cpus[i]), daemon=True) for i in range(1, len(cpus))]
+        for thread in self._threads:
+            thread.start()
+        os.sched_setaffinity(0, cpus[:1])
+
+    def run(self, chunks: Sequence[Chunk]) -> None:
+        if self._layout.core.IS_CHECKED:
+            for _ in self.trace(chunks):
+                pass
+            return
+        self._batch.fill(chunks)
+        self._team.run(self._binder.code, self._batch, 0, len(self._layout.ops))
+
+    def trace(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Op, dict[str, NDArray[np.float32]]]]:
+        """Run a step an op at a time, yielding each with views of what it wrote.
+
+        In a checked build, an op that runs past the end of anything it uses aborts.
+        """
+        layout = self._layout
+        self._batch.fill(chunks)
+        for index, op in enumerate(layout.ops):
+            ends = [self._binder.address(place) for place in layout.ends(op, self._pages)]
+            for address in ends:
+                layout.core.set_bounds(address, LINE_BYTES, False)
+            self._team.run(self._binder.code, self._batch, index, index + 1)
+            for address in ends:
+                layout.core.set_bounds(address, LINE_BYTES, True)
+            yield op, {name: self.view(out) for name, out in op.writes.items() if isinstance(out, Tensor)}
+
+    def view(self, tensor: Tensor) -> NDArray[np.float32]:
+        return tensor_view(self._layout, tensor, self._host if tensor.buffer.home is Home.HOST else self._own)
+
+    def take_profile(self) -> dict[str, float]:
+        """Seconds by op label since the last call."""
+        seconds: dict[str, float] = {}
+        for op, spent in zip(self._layout.ops, self._binder.code.take_seconds(), strict=True):
+            seconds[op.label] = seconds.get(op.label, 0) + spent
+        return seconds
+
+    def close(self) -> None:
+        self._team.dismiss()
+        for thread in self._threads:
+            thread.join()
+        self._layout.core.set_bounds(self._scratch.ctypes.data, len(self._scratch), True)
+
+    def _serve(self, index: int, cpu: int) -> None:
+        os.sched_setaffinity(0, [cpu])
+        self._team.serve(index)

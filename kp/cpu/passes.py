@@ -1,0 +1,72 @@
+"""Rewrites a program's ops into the kernels' terms: encoded operands, and where workers must meet."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from kp.program import Buffer, Cache, Format, Home, Op, Program, Tensor
+
+
+def kernel_format(core: Any, format: Format) -> Any:
+    return core.Format[format.upper()]
+
+
+def encode_operands(core: Any, program: Program) -> list[Op]:
+    """Give each product its input in the form that its weights need.
+
+    Norms and gated products encode as they write; other inputs get an `encode` op.
+    """
+    ops: list[Op] = []
+    unwritten: dict[Buffer, Op] = {}  # their results exist only as encodings
+    encodings: dict[tuple[Tensor, Format], Tensor] = {}
+
+    def encoded(x: Tensor, user: Op) -> Tensor:
+        format = user.reads["weight"].format
+        if (x, format) not in encodings:
+            words = core.encoded_bytes(kernel_format(core, format), x.width) // 4
+            buffer = Buffer(x.heads * words, x.buffer.rows, Home.LOCAL, x.buffer.per_row)
+            encodings[x, format] = Tensor(buffer, words, heads=x.heads, pitch=words)
+            if (writer := unwritten.get(x.buffer)) is None:
+                writer = Op("encode", "encode", user.rows, {}, {"x": x}, user.only)
+                ops.append(writer)
+            name = "second" if writer.writes else "out"
+            writer.writes[name] = encodings[x, format]
+            writer.reads[f"{name}_format"] = kernel_format(core, format)
+        return encodings[x, format]
+
+    for original in program.ops:
+        op = replace(original, reads=dict(original.reads))
+        if op.kind == "matmul":
+            op.reads["x"] = encoded(op.reads["x"], op)
+        if op.kind == "norm" or op.reads.get("finish") == "gated":
+            unwritten[op.out.buffer] = op
+            op.kind, op.writes = "encode" if op.kind == "norm" else op.kind, {}
+        ops.append(op)
+    return ops
+
+
+def touched(arguments: dict[str, Any]) -> Iterator[Buffer | Cache]:
+    for value in arguments.values():
+        if isinstance(value, Tensor | Cache):
+            yield value.buffer if isinstance(value, Tensor) else value
+
+
+def meetings(ops: list[Op]) -> list[bool]:
+    """For each op, whether all workers meet after it: as late as sharing data allows."""
+    meets = [False] * len(ops)
+    written: set[Buffer | Cache] = set()  # since the last meeting
+    read: set[Buffer | Cache] = set()
+    for index, op in enumerate(ops):
+        reads = {item for item in touched(op.reads) if item.home is not Home.LOCAL}
+        writes = {item for item in touched(op.writes) if item.home is not Home.LOCAL}
+        # A worker's own writes keep to its own columns; a host-wide op's may fall anywhere.
+        if reads & written or writes & read or (op.host_wide and writes & written):
+            meets[index - 1] = True
+        if index and meets[index - 1]:
+            written, read = set(), set()
+        written |= writes
+        read |= reads
+        # These draw tasks from the host's counter, which a meeting resets.
+        meets[index] = op.host_wide and op.kind in ("attend", "sample")
+    meets[-1] = True
+    return meets

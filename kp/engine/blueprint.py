@@ -1,0 +1,152 @@
+"""Decides, from a config and a machine, how a model is laid out and how large its cache is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
+from numbers import Integral
+from typing import get_args
+
+from kp import isa, models
+from kp.checkpoint.config import Config
+from kp.cpu.layout import Capacity, Layout
+from kp.errors import KpError
+from kp.numa.topology import Seat, Topology
+from kp.plan import Placement, Shard
+from kp.program import Format, Program
+from kp.request import check_number
+
+STEP_OUTPUTS = 128  # requests that run at once
+_ROWS_PER_EXPERT = 64  # in a full step, so that arithmetic and not memory sets a prompt's pace
+_PROCESS_BYTES = 40 << 20  # a worker's Python
+_THREAD_BYTES = 4 << 20  # the scratch that a thread touches
+_CHOICES = {"weights": get_args(Format), "kv": ("bf16", "fp32"), "placement": ("auto", *get_args(Placement))}
+
+
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise KpError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The options of `LLM` that shape memory. None is chosen by `Blueprint`."""
+
+    weights: Format | None = None
+    kv: Format | None = None
+    placement: str | None = None
+    max_context: int | None = None
+    cache_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        for name in (option.name for option in fields(self)):
+            if (value := getattr(self, name)) is None:
+                continue
+            if name in _CHOICES:
+                check_choice(name, value, _CHOICES[name])
+            else:
+                check_number(name, value, Integral, 2, 2**31 - 1)
+
+
+@dataclass(frozen=True)
+class Design:
+    """All that a worker needs to derive its own layout."""
+
+    config: Config
+    weights: Format
+    workers: int
+    placement: Placement
+    capacity: Capacity
+
+    def layout(self, worker: int) -> Layout:
+        program = Program(Shard(worker, self.workers, self.placement), self.weights)
+        return Layout(isa.core(), models.build(self.config).emit(program), self.capacity)
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """One worker's bytes, with its share of what the host holds once."""
+
+    weights: int
+    cache: int
+    working: int  # activations, scratch and Python
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.cache + self.working
+
+
+class Blueprint:
+    def __init__(
+        self,
+        config: Config,
+        options: Options,
+        topology: Topology,
+        seats: Sequence[Seat],
+        table: Format = "bf16",
+    ) -> None:
+        self.topology, self.seats = topology, seats
+        decoder = models.build(config)
+        self.vocab_size = decoder.vocab_size
+        self.page_tokens = int(isa.core().PAGE)
+        if (options.max_context or 0) > decoder.max_context:
+            raise KpError(
+                f"max_context is {options.max_context:,}, but the model has only {decoder.max_context:,} "
+                "positions; lower it."
+            )
+        if (options.max_context or 0) > (options.cache_tokens or decoder.max_context):
+            raise KpError(f"max_context is above cache_tokens, {options.cache_tokens:,}; lower the first.")
+        weights = options.weights or "int8"
+        longest = options.max_context or min(decoder.max_context, options.cache_tokens or decoder.max_context)
+        kv = options.kv or ("fp32" if weights == "fp32" else "bf16")
+        self.whole = decoder.emit(Program(Shard(), weights))  # as one worker would run it
+        # Slices keep every worker's memory busy even when one request chooses the experts.
+        placement: Placement = "whole" if options.placement == "whole" else "sliced"
+        capacity = Capacity(_step_tokens(self.whole), STEP_OUTPUTS, longest, kv, table)
+        self.design = Design(config, weights, len(seats), placement, capacity)
+        self.layouts = [self.design.layout(worker) for worker in range(len(seats))]
+        tokens = options.cache_tokens or max(self._cache_tokens(decoder.max_context), options.max_context or 0)
+        self.pages = -(-tokens // self.page_tokens)
+        self.max_context = min(longest, tokens)
+
+    @cached_property
+    def whole_layout(self) -> Layout:
+        return Layout(isa.core(), self.whole, self.design.capacity)
+
+    def footprints(self, pages: int | None = None) -> list[Footprint]:
+        def mine(sizes: Sequence[int]) -> int:
+            return sizes[0] + sizes[1] // len(self.seats)
+
+        footprints = []
+        for layout, seat in zip(self.layouts, self.seats, strict=True):
+            activations, fixed = mine(layout.activation_bytes), mine(layout.place_caches(0)[1])
+            cache = mine(layout.place_caches(self.pages if pages is None else pages)[1]) - fixed
+            working = activations + _PROCESS_BYTES + len(seat.cpus) * _THREAD_BYTES
+            footprints.append(Footprint(fixed - activations, cache, working))
+        return footprints
+
+    def check_memory(self) -> None:
+        self.topology.check_memory(self.seats, [footprint.total for footprint in self.footprints()])
+
+    def room_tokens(self) -> int:
+        """How many tokens of cache the machine has room for beside the weights."""
+        one_page = self.footprints(1)
+        spare = self.topology.spare_bytes(self.seats, [replace(f, cache=0).total for f in one_page])
+        return max(spare, 0) // max(f.cache for f in one_page) * self.page_tokens
+
+    def _cache_tokens(self, model_context: int) -> int:
+        """16K to 32K tokens by the model's context, or an eighth of the weights' size if that is more;
+        but no more than half of the memory that is left."""
+        one_page = self.footprints(1)
+        by_size = sum(f.weights for f in one_page) // 8 // sum(f.cache for f in one_page) * self.page_tokens
+        wanted = max(min(max(model_context, 16384), 32768), min(by_size, STEP_OUTPUTS * model_context))
+        return max(min(wanted, self.room_tokens() // 2), 1024)
+
+
+def _step_tokens(program: Program) -> int:
+    tokens = 512
+    for op in program.ops:
+        if op.kind == "route":
+            tokens = max(tokens, _ROWS_PER_EXPERT * op.reads["logits"].width // (op.out.width // 2))
+        elif op.kind == "attend" and op.reads["maps"]:  # every chunk expands the whole context again
+            tokens = max(tokens, 1024)
+    return min(tokens, 2048)

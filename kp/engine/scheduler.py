@@ -1,0 +1,133 @@
+"""Continuous batching with chunked prefill: picks each step's tokens, and keeps their pages."""
+
+from collections import deque
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
+
+from kp.engine.pages import PagePool
+from kp.engine.sequence import Sequence
+from kp.errors import KpError
+from kp.program import Chunk
+
+# From this many new prompt tokens, expanding a latent cache costs less than attending to it absorbed.
+EXPAND_FROM = 170
+
+
+class Work(NamedTuple):
+    sequence: Sequence
+    chunk: Chunk
+
+
+class Scheduler:
+    """The oldest requests go first. When pages run out, the newest gives its own up and starts again."""
+
+    def __init__(self, pages: int, page_tokens: int, step_tokens: int, step_outputs: int, reuse: bool) -> None:
+        self.pool = PagePool(pages)
+        self.waiting: deque[Sequence] = deque()
+        self.running: list[Sequence] = []
+        self._page_tokens, self._step_tokens, self._step_outputs = page_tokens, step_tokens, step_outputs
+        self._reuse = reuse
+
+    def schedule(self) -> list[Work]:
+        """The next step, in the order that the program needs; empty only if nothing is left to do."""
+        for sequence in [sequence for sequence in self.running if sequence.cancelled]:
+            self.end(sequence)
+        index = 0
+        while index < len(self.running):
+            if self._grow(self.running[index]):
+                index += 1
+            else:
+                self._release(self.running[-1])
+                self.waiting.appendleft(self.running.pop())
+
+        work: list[Work] = []
+        tokens, outputs = self._step_tokens, self._step_outputs
+        # Those with one token to go come first, so that prompts never hold up an answer.
+        queue = deque(sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1))
+        while tokens and outputs and (sequence := queue.popleft() if queue else self._admit()):
+            chunk = self._cut(sequence, tokens, outputs)
+            work.append(Work(sequence, chunk))
+            tokens -= len(chunk.tokens) // 4
+            outputs -= chunk.outputs
+        return sorted(work, key=lambda item: item.chunk.expanded)
+
+    def record(self, work: list[Work], results: dict[str, NDArray[Any]]) -> None:
+        row = 0
+        for sequence, chunk in work:
+            sequence.computed += len(chunk.tokens) // 4
+            while self._reuse and sequence.finished_pages < sequence.computed // self._page_tokens:
+                page = sequence.pages[sequence.finished_pages]
+                sequence.prefix = self.pool.finish(page, sequence.prefix, self._next_page_tokens(sequence))
+                sequence.finished_pages += 1
+            try:
+                if chunk.outputs and sequence.accept(results, row, chunk.outputs):
+                    self.end(sequence)
+            except KpError as error:
+                for page in sequence.pages:
+                    self.pool.forget(page)
+                self.end(sequence, error)
+            row += chunk.outputs
+
+    def end(self, sequence: Sequence, error: BaseException | None = None) -> None:
+        if sequence.pages:
+            self._release(sequence)
+            self.running.remove(sequence)
+        sequence.ended, sequence.error = True, error
+        sequence.on_end()
+
+    def _admit(self) -> Sequence | None:
+        """Start the first in line, if there are pages for its tokens, and some for the others to grow."""
+        while self.waiting and self.waiting[0].cancelled:
+            self.end(self.waiting.popleft())
+        if not self.waiting or len(self.running) == self._step_outputs:
+            return None
+        sequence = self.waiting[0]
+        while self._reuse and sequence.computed + self._page_tokens <= sequence.first_output:
+            if not (found := self.pool.reuse(sequence.prefix, self._next_page_tokens(sequence))):
+                break
+            page, sequence.prefix = found
+            sequence.pages.append(page)
+            sequence.finished_pages += 1
+            sequence.computed += self._page_tokens
+        if not self._grow(sequence, spare=len(self.running) // 2):
+            self._release(sequence)
+            return None
+        if sequence.cached_tokens is None:
+            sequence.cached_tokens = sequence.computed
+        self.running.append(self.waiting.popleft())
+        return sequence
+
+    def _grow(self, sequence: Sequence, spare: int = 0) -> bool:
+        needed = -(-len(sequence.tokens) // self._page_tokens) - len(sequence.pages)
+        if needed and needed + spare > self.pool.available:
+            return False
+        for _ in range(needed):
+            sequence.pages.append(self.pool.allocate())
+        return True
+
+    def _cut(self, sequence: Sequence, tokens: int, outputs: int) -> Chunk:
+        start, prompt = sequence.computed, sequence.prompt_length
+        # A token's form depends on its request alone, and stays the same if it is computed again.
+        expanded = start < prompt and prompt - (sequence.cached_tokens or 0) >= EXPAND_FROM
+        first = sequence.first_output
+        stop = min(prompt if expanded else len(sequence.tokens), start + tokens, first + outputs)
+        wanted = max(stop - first, 0)
+        return Chunk(
+            sequence.tokens[start:stop].tobytes(),
+            start,
+            sequence.pages.tobytes(),
+            wanted,
+            expanded,
+            sequence.sampling() if wanted else None,
+        )
+
+    def _next_page_tokens(self, sequence: Sequence) -> bytes:
+        start = sequence.finished_pages * self._page_tokens
+        return sequence.tokens[start : start + self._page_tokens].tobytes()
+
+    def _release(self, sequence: Sequence) -> None:
+        while sequence.pages:  # last first, so that a prefix outlasts what follows it
+            self.pool.release(sequence.pages.pop())
+        sequence.computed = sequence.finished_pages = 0
+        sequence.prefix = PagePool.ROOT

@@ -1,0 +1,137 @@
+"""One request, as the engine sees it."""
+
+import secrets
+import time
+from array import array
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kp.engine.pages import PagePool
+from kp.errors import KpError
+from kp.program import Sampling
+from kp.request import FinishReason, SamplingParams, TokenLogprob, Usage
+
+
+class Sequence:
+    """The scheduler's fields, and what it takes to end. Subclasses say what is done with outputs.
+
+    Once submitted it belongs to the engine's thread, until that calls `on_end`.
+    """
+
+    def __init__(self, prompt: Iterable[int], on_end: Callable[[], None]) -> None:
+        self.tokens = array("i", prompt)
+        self.prompt_length = len(self.tokens)
+        self.on_end = on_end
+        self.ended = False
+        self.cancelled = False  # the one field that other threads may set
+        self.error: BaseException | None = None
+        self.computed = 0  # tokens whose cache is written
+        self.pages = array("i")
+        self.finished_pages = 0
+        self.prefix = PagePool.ROOT  # the identity of the finished pages
+        self.cached_tokens: int | None = None  # set at first admission
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose logits are wanted."""
+        return len(self.tokens) - 1
+
+    def sampling(self) -> Sampling | None:
+        return None
+
+    def accept(self, results: dict[str, NDArray[Any]], row: int, count: int) -> bool:
+        """Take these rows of a step's results. True if the sequence is complete."""
+        return True
+
+
+class Scoring(Sequence):
+    """Collects the logits of every position."""
+
+    def __init__(self, prompt: Iterable[int], vocab_size: int, on_end: Callable[[], None]) -> None:
+        super().__init__(prompt, on_end)
+        self.logits = np.empty((self.prompt_length, vocab_size), np.float32)
+        self._scored = 0
+
+    @property
+    def first_output(self) -> int:
+        return self._scored
+
+    def accept(self, results: dict[str, NDArray[Any]], row: int, count: int) -> bool:
+        logits = results["logits"][row : row + count]
+        if not np.isfinite(logits).all():
+            raise _not_finite()
+        self.logits[self._scored : self._scored + count] = logits
+        self._scored += count
+        return self._scored == self.prompt_length
+
+
+class Generation(Sequence):
+    """Samples until an end token, the length limit, or `on_token` returning True."""
+
+    def __init__(
+        self,
+        prompt: Iterable[int],
+        params: SamplingParams,
+        end_tokens: frozenset[int],
+        max_context: int,
+        on_token: Callable[[int], bool] | None,
+        on_end: Callable[[], None],
+    ) -> None:
+        super().__init__(prompt, on_end)
+        self.finish_reason: FinishReason = "length"
+        self.logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
+        self._alternatives = params.logprobs or 0
+        self._end_tokens = end_tokens
+        self._longest = min(self.prompt_length + (params.max_tokens or max_context), max_context)
+        self._on_token = on_token
+        self._submitted = self._first = self._last = time.perf_counter()
+        names = "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+        settings = {name: float(getattr(params, name) or 0) for name in names}
+        self._penalized = [settings[name] for name in names[3:]] != [1, 0, 0]
+        settings |= {
+            "seed": secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
+            "top_k": min(max(int(params.top_k or 0), 0), 2**31),
+            "logprobs": -1 if params.logprobs is None else int(params.logprobs),
+            "prompt_length": self.prompt_length,
+        }
+        bias = params.logit_bias or {}
+        self._sampling = Sampling(settings, b"", array("i", bias).tobytes(), array("f", bias.values()).tobytes())
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_length :].tolist()
+
+    @property
+    def usage(self) -> Usage:
+        counts = self.prompt_length, len(self.tokens) - self.prompt_length, self.cached_tokens or 0
+        return Usage(*counts, self._first - self._submitted, self._last - self._first)
+
+    def sampling(self) -> Sampling:
+        return self._sampling._replace(history=self.tokens.tobytes()) if self._penalized else self._sampling
+
+    def accept(self, results: dict[str, NDArray[Any]], row: int, count: int) -> bool:
+        token = results["tokens"].item(row, 0)
+        if token < 0:
+            raise _not_finite()
+        self._last = time.perf_counter()
+        if len(self.tokens) == self.prompt_length:
+            self._first = self._last
+        self.tokens.append(token)
+        if self.logprobs is not None:
+            stop = 1 + min(self._alternatives, results["logits"].shape[1])
+            tokens, scores = (results[name][row, :stop].tolist() for name in ("tokens", "logprobs"))
+            self.logprobs.append(TokenLogprob(token, scores[0], dict(zip(tokens[1:], scores[1:], strict=True))))
+        if token in self._end_tokens or (self._on_token and self._on_token(token)):
+            self.finish_reason = "stop"
+            return True
+        return len(self.tokens) >= self._longest
+
+
+def _not_finite() -> KpError:
+    return KpError(
+        "the model's logits are not finite; its files may be damaged, or overflow fp16, in which case "
+        "choose other weights."
+    )

@@ -1,0 +1,359 @@
+# Causal attention over the paged cache.
+#
+# Positions fall into spans of 256. Each span gives a query a part (its own softmax and weighted values),
+# and parts merge in the order of their positions. So the result has the same bits whether one thread
+# walks the spans or many share them, and however the prompt was cut into chunks.
+
+cdef enum:
+    SPAN_PAGES = 4
+    SPAN = SPAN_PAGES * PAGE
+    SCORE_STRIDE = SPAN + 16
+    QUERY_BLOCK = 192  # queries that share one reading of a span
+
+cpdef enum Form:
+    PAGED  # the cache holds keys and values
+    ABSORBED  # a latent row is the key, and its columns before the rotary ones the value
+    EXPANDED  # each head's keys and values are computed from the latent rows
+
+cdef struct Attend:
+    Form form
+    Cache cache
+    View queries  # each head's last angles.width columns are rotary
+    View angles
+    View out  # may overlay the queries
+    float scale
+    uintptr_t matrices  # EXPANDED: for each head, the latent's maps to its plain keys and to its values
+    uintptr_t value_matrices
+    Format format  # of those
+    View parts  # room for spans that are shared out, as one row
+
+cdef struct Span:
+    isize start, count  # positions
+    const char* keys[SPAN_PAGES]
+    const char* values[SPAN_PAGES]
+    const char* after  # what will be read next
+
+cdef struct Task:  # some queries of one segment that share a KV head
+    const Segment* segment
+    isize head
+    isize first, count  # queries, numbered by row and then by head within the group
+    isize first_span, stop_span
+
+cdef struct Attention:  # one thread's state
+    const Attend* op
+    isize heads, group  # KV heads, and query heads for each
+    isize query_bytes
+    isize part_floats  # a part is [values, padded to a strip][peak score, sum of weights, padding]
+    isize block
+    bint split  # a task is one span, and parts are merged after all threads have met
+    char* queries
+    float* totals
+    float* scores
+    float* fresh
+    char* pages  # a span of keys and values made from a latent cache
+    float* row
+    char* latents
+
+
+cdef inline float* tail_of(const Attention* a, const float* part) noexcept nogil:
+    return <float*>part + a.part_floats - STRIP
+
+
+cdef inline void merge(const Attention* a, float* total, const float* part, bint first) noexcept nogil:
+    cdef isize i
+    if first:
+        memcpy(total, part, a.part_floats * sizeof(float))
+        return
+    cdef float* old = tail_of(a, total)
+    cdef const float* new = tail_of(a, part)
+    cdef vf shrink = v_exp(-v_abs(v_splat(old[0] - new[0])))
+    cdef vf keep = shrink if new[0] > old[0] else v_splat(1)
+    cdef vf add = v_splat(1) if new[0] > old[0] else shrink
+    for i from 0 <= i < a.part_floats - STRIP by LANES:
+        v_store(total + i, v_fma(v_load(part + i), add, v_load(total + i) * keep))
+    old[0] = max(old[0], new[0])
+    old[1] = old[1] * v_first(keep) + new[1] * v_first(add)
+
+
+cdef void attend_tile(
+    const Attention* a, const Span* span, const char* queries, const isize* visible, isize rows, bint cold
+) noexcept nogil:
+    """Write a.fresh[:rows]: the parts of queries that see this many of the span's positions, rising."""
+    cdef Format format = a.op.cache.format
+    cdef isize reach = visible[rows - 1], pages = ceil_div(reach, PAGE)
+    cdef isize key_width = a.op.queries.width, value_strips = a.part_floats // STRIP - 1
+    cdef isize key_bytes = keys_bytes(format, key_width), value_bytes = keys_bytes(format, value_strips * STRIP)
+    cdef isize r, page, strips, count
+    cdef float* scores
+    cdef float* tail
+    cdef Tile tile
+    tile.ahead = Ahead(NULL, 0, 0)
+
+    for r in range(rows):
+        tile.x[r] = queries + r * a.query_bytes
+    tile.depth = key_width
+    tile.strip_bytes = strip_bytes(format, key_width)
+    tile.out_stride = SCORE_STRIDE
+    tile.accumulate = False
+    for page in range(pages):
+        tile.strips = span.keys[page]
+        tile.out = a.scores + page * PAGE
+        strips = ceil_div(min(reach - page * PAGE, <isize>PAGE), STRIP)
+        if cold:
+            if page + 1 < pages:
+                plan_fetch(&tile, format, rows, strips, 1, span.keys[page + 1], key_bytes)
+            else:
+                plan_fetch(&tile, format, rows, strips, 1, span.values[0], value_bytes)
+        MULTIPLY[<int>format](&tile, rows, strips)
+
+    for r in range(rows):
+        scores, tail, count = a.scores + r * SCORE_STRIDE, tail_of(a, a.fresh + r * a.part_floats), visible[r]
+        # Scores past the end came from slots that may hold anything: they are replaced, never used.
+        fill(scores, count, round_up(count, LANES), -INFINITY)
+        tail[0] = peak_of(scores, count)
+        tail[1] = exponentiate(scores, scores, count, tail[0], 1)
+        fill(scores, round_up(count, LANES), round_up(reach, LANES), 0)
+        if operand_format(format) == BF16:
+            narrow(BF16, scores, <char*>scores, reach)
+
+    tile.strip_bytes = strip_bytes(format, PAGE)
+    tile.out = a.fresh
+    tile.out_stride = a.part_floats
+    for page in range(pages):
+        for r in range(rows):
+            tile.x[r] = <char*>(a.scores + r * SCORE_STRIDE) + page * PAGE * element_bytes(operand_format(format))
+        tile.strips = span.values[page]
+        tile.depth = round_up(min(reach - page * PAGE, <isize>PAGE), 2)
+        tile.accumulate = page > 0
+        if cold:
+            if page + 1 < pages:
+                plan_fetch(&tile, format, rows, value_strips, 1, span.values[page + 1], value_bytes)
+            else:
+                plan_fetch(&tile, format, rows, value_strips, 1, span.after, key_bytes)
+        MULTIPLY[<int>format](&tile, rows, value_strips)
+
+
+cdef void project(const Attention* a, const Matrix* matrix, isize rows, isize stride) noexcept nogil:
+    """a.row[:rows] = the encoded a.latents[:rows] times the matrix."""
+    cdef Format format = a.op.format
+    cdef Tile tile
+    cdef isize r, column
+    for r in range(rows):
+        tile.x[r] = a.latents + r * encoded_bytes(format, matrix.depth)
+    tile.strips = <char*>matrix.address
+    tile.depth = matrix.depth
+    tile.strip_bytes = strip_bytes(format, matrix.depth)
+    tile.out = a.row
+    tile.out_stride = stride
+    tile.accumulate = False
+    tile.ahead = Ahead(NULL, 0, 0)
+    MULTIPLY[<int>format](&tile, rows, ceil_div(matrix.outputs, STRIP))
+    for r in range(rows if format == INT8 else 0):
+        for column in range(matrix.outputs):
+            a.row[r * stride + column] *= scales_of(matrix)[column]
+
+
+cdef void expand(const Attention* a, const Task* task, const Span* span, isize slot, isize rows) noexcept nogil:
+    """Compute the task's head's keys and values at a few positions of the span."""
+    cdef const Attend* op = a.op
+    cdef Format format = op.cache.format
+    cdef isize rotary = op.angles.width, rank = op.cache.key_width - rotary, plain = op.queries.width - rotary
+    cdef isize r, stride = row_floats(op)
+    cdef const char* latent
+    cdef float* row
+    for r in range(rows):
+        widen(format, latent_at(&op.cache, task.segment, span.start + slot + r), a.row, rank, 1)
+        encode(op.format, a.row, rank, a.latents + r * encoded_bytes(op.format, rank))
+    project(a, <Matrix*>op.matrices + task.head, rows, stride)
+    for r in range(rows):
+        row, latent = a.row + r * stride, latent_at(&op.cache, task.segment, span.start + slot + r)
+        widen(format, latent + rank * element_bytes(format), row + plain, rotary, 1)
+        put_key(
+            format, to_stored(format, row, op.queries.width), op.queries.width,
+            <char*>span.keys[(slot + r) // PAGE], (slot + r) % PAGE,
+        )
+    project(a, <Matrix*>op.value_matrices + task.head, rows, stride)
+    for r in range(rows):
+        put_value(
+            format, to_stored(format, a.row + r * stride, op.out.width), op.out.width,
+            <char*>span.values[(slot + r) // PAGE], (slot + r) % PAGE,
+        )
+
+
+cdef void open_span(const Attention* a, const Task* task, Span* span, isize end) noexcept nogil:
+    """Point the span at packed keys and values, making them first if the cache is latent."""
+    cdef const Attend* op = a.op
+    cdef Format format = op.cache.format
+    cdef isize page, slot, width = op.queries.width
+    cdef isize page_bytes = head_page_bytes(format, width, op.out.width)
+    span.count = min(end - span.start, <isize>SPAN)
+    for page in range(ceil_div(span.count, PAGE)):
+        if op.form == PAGED:
+            span.keys[page] = page_at(&op.cache, task.segment, span.start + page * PAGE, task.head)
+        else:
+            span.keys[page] = a.pages + page * page_bytes
+        span.values[page] = span.keys[page] + keys_bytes(format, width)
+    if op.form == PAGED:
+        span.after = span.keys[0] + page_bytes  # the next head
+        if span.start + SPAN < end:
+            span.after = page_at(&op.cache, task.segment, span.start + SPAN, task.head)
+    elif op.form == ABSORBED:
+        for slot in range(span.count):
+            memcpy(a.row, latent_at(&op.cache, task.segment, span.start + slot), width * element_bytes(format))
+            put_key(format, <char*>a.row, width, <char*>span.keys[slot // PAGE], slot % PAGE)
+            put_value(format, <char*>a.row, op.out.width, <char*>span.values[slot // PAGE], slot % PAGE)
+    else:
+        for slot from 0 <= slot < span.count by TILE_ROWS:
+            expand(a, task, span, slot, min(span.count - slot, <isize>TILE_ROWS))
+
+
+cdef inline isize row_floats(const Attend* op) noexcept nogil:
+    return round_up(max(op.cache.key_width, op.queries.width, op.out.width), DEPTH_UNIT)
+
+
+cdef inline isize spans_of(const Segment* segment) noexcept nogil:
+    return ceil_div(segment.position + segment.count, SPAN)
+
+
+cdef void load_queries(const Attention* a, const Task* task) noexcept nogil:
+    cdef const Attend* op = a.op
+    cdef isize i, row, plain = op.queries.width - op.angles.width
+    cdef const float* query
+    for i in range(task.count):
+        row = task.segment.row + (task.first + i) // a.group
+        query = floats_at(&op.queries, row, task.head * a.group + (task.first + i) % a.group)
+        widen(FP32, <char*>query, a.row, plain, op.scale)
+        apply_rope(query + plain, floats_at(&op.angles, row, 0), op.angles.width, op.scale, a.row + plain)
+        encode(op.cache.format, a.row, op.queries.width, a.queries + i * a.query_bytes)
+
+
+cdef inline void write_out(
+    const Attention* a, const Segment* segment, isize head, isize query, const float* total
+) noexcept nogil:
+    cdef float* out = floats_at(&a.op.out, segment.row + query // a.group, head * a.group + query % a.group)
+    widen(FP32, <char*>total, out, a.op.out.width, <float>1 / tail_of(a, total)[1])
+
+
+cdef void run_task(const Attention* a, const Task* task, float* parts) noexcept nogil:
+    """With `parts`, [queries of the head][spans of the segment], leave each span's part there."""
+    cdef isize position = task.segment.position, end = position + (task.first + task.count - 1) // a.group + 1
+    cdef isize[TILE_ROWS] visible
+    cdef isize index, i, r, rows, first, query
+    cdef Span span
+    load_queries(a, task)
+    for index in range(task.first_span, min(task.stop_span, ceil_div(end, SPAN))):
+        span.start = index * SPAN
+        open_span(a, task, &span, end)
+        first = max((span.start - position) * a.group - task.first, 0)  # earlier queries see none of it
+        for i from first <= i < task.count by TILE_ROWS:
+            rows = min(task.count - i, <isize>TILE_ROWS)
+            for r in range(rows):
+                visible[r] = min(position + (task.first + i + r) // a.group + 1 - span.start, <isize>SPAN)
+            attend_tile(a, &span, a.queries + i * a.query_bytes, visible, rows, i == first and a.op.form == PAGED)
+            for r in range(rows):
+                if parts:
+                    query = (task.first + i + r) * spans_of(task.segment) + index
+                    merge(a, parts + query * a.part_floats, a.fresh + r * a.part_floats, True)
+                else:
+                    merge(a, a.totals + (i + r) * a.part_floats, a.fresh + r * a.part_floats, index == 0)
+    for i in range(0 if parts else task.count):
+        write_out(a, task.segment, task.head, task.first + i, a.totals + i * a.part_floats)
+
+
+cdef inline isize tasks_in(const Attention* a, const Segment* segment) noexcept nogil:
+    return a.heads * ceil_div(segment.count * a.group, a.block) * (spans_of(segment) if a.split else 1)
+
+
+cdef inline isize head_parts_floats(const Attention* a, const Segment* segment) noexcept nogil:
+    return segment.count * a.group * spans_of(segment) * a.part_floats
+
+
+cdef isize count_attention_tasks(const Attention* a, const Rows* rows) noexcept nogil:
+    cdef isize i, total = 0
+    for i in range(rows.segments):
+        total += tasks_in(a, rows.segment + i)
+    return total
+
+
+cdef void size_tasks(Attention* a, const Thread* t) noexcept nogil:
+    """Make enough tasks for the threads: by span if the parts fit, and then by query."""
+    cdef isize i, floats = 0, most = 0, longest = 0
+    for i in range(t.rows.segments):
+        floats += a.heads * head_parts_floats(a, t.rows.segment + i)
+        most = max(most, t.rows.segment[i].count * a.group)
+        longest = max(longest, spans_of(t.rows.segment + i))
+    a.block = most if a.op.form == EXPANDED else min(most, <isize>QUERY_BLOCK)
+    a.split = False
+    if t.peers > 1 and count_attention_tasks(a, t.rows) < 4 * t.peers:
+        a.split = longest > 1 and floats <= a.op.parts.width
+    while a.block > 2 * TILE_ROWS and count_attention_tasks(a, t.rows) < 2 * t.peers - 1:
+        a.block = ceil_div(a.block, 2)
+
+
+cdef void merge_parts(const Attention* a, const Thread* t) noexcept nogil:
+    cdef const float* parts = <float*>a.op.parts.address
+    cdef const Segment* segment
+    cdef isize i, unit, query, span, queries
+    for i in range(t.rows.segments):
+        segment = t.rows.segment + i
+        queries = segment.count * a.group
+        for unit in range(first_of(t, a.heads * queries), stop_of(t, a.heads * queries)):
+            query = unit % queries
+            for span in range((segment.position + query // a.group) // SPAN + 1):
+                merge(a, a.totals, parts + (unit * spans_of(segment) + span) * a.part_floats, span == 0)
+            write_out(a, segment, unit // queries, query, a.totals)
+        parts += a.heads * head_parts_floats(a, segment)
+
+
+cpdef inline isize part_floats(isize value_width) noexcept nogil:
+    return round_up(value_width, STRIP) + STRIP
+
+
+cdef void run_attend(const void* arguments, Thread* t) noexcept nogil:
+    cdef const Attend* op = <Attend*>arguments
+    cdef Attention a
+    if op.queries.heads == 0:
+        return
+    a.op = op
+    a.heads = op.queries.heads if op.form == EXPANDED else op.cache.heads
+    a.group = op.queries.heads // a.heads
+    a.query_bytes = encoded_bytes(op.cache.format, op.queries.width)
+    a.part_floats = part_floats(op.out.width)
+    size_tasks(&a, t)
+    a.scores = take_floats(t, TILE_ROWS * SCORE_STRIDE)
+    a.fresh = take_floats(t, TILE_ROWS * a.part_floats)
+    a.row = take_floats(t, TILE_ROWS * row_floats(op))
+    a.queries = <char*>take(t, a.block * a.query_bytes)
+    a.totals = take_floats(t, a.block * a.part_floats)
+    if op.form != PAGED:
+        a.pages = <char*>take(t, SPAN_PAGES * head_page_bytes(op.cache.format, op.queries.width, op.out.width))
+        a.latents = <char*>take(t, TILE_ROWS * encoded_bytes(op.format, op.cache.key_width))
+
+    cdef const Segment* segment = t.rows.segment
+    cdef float* parts = <float*>op.parts.address
+    cdef isize spans, blocks, local, passed = 0, ticket = t.rank
+    cdef Task task
+    while segment < t.rows.segment + t.rows.segments:
+        local = ticket - passed
+        if local >= tasks_in(&a, segment):
+            passed += tasks_in(&a, segment)
+            if a.split:
+                parts += a.heads * head_parts_floats(&a, segment)
+            segment += 1
+            continue
+        spans = spans_of(segment) if a.split else 1
+        blocks = ceil_div(segment.count * a.group, a.block)
+        task.segment = segment
+        task.head = local // (spans * blocks)
+        task.first = (blocks - 1 - local // spans % blocks) * a.block  # the latest queries cost most
+        task.count = min(a.block, segment.count * a.group - task.first)
+        task.first_span = local % spans
+        task.stop_span = task.first_span + 1 if a.split else spans_of(segment)
+        run_task(&a, &task, parts + task.head * head_parts_floats(&a, segment) if a.split else NULL)
+        ticket = claim(t)
+    if a.split:
+        meet(t, t.host_wide)
+        merge_parts(&a, t)
+
+
+SPAN_POSITIONS = SPAN

@@ -1,0 +1,84 @@
+# A step's chunks (kp/program.py), as the sets of rows that ops run over.
+
+cdef enum:
+    ROW_SETS = 6  # {tokens, outputs} x {all, absorbed, expanded}
+
+
+cdef void* allocate(isize size_bytes) except NULL:
+    cdef void* memory = calloc(1, max(size_bytes, 1))
+    if memory == NULL:
+        raise MemoryError
+    return memory
+
+
+cdef class Batch:
+    """Room for one step. Rows follow the order of the chunks, of which the expanded ones come last."""
+
+    cdef Rows[ROW_SETS] sets
+    cdef Row* rows[2]
+    cdef Segment* segments[2]
+    cdef isize[2] capacity
+    cdef object chunks  # owns the bytes that the segments point into
+
+    def __cinit__(self, isize tokens, isize outputs):
+        self.capacity = [tokens, outputs]
+        for kind in range(2):
+            self.rows[kind] = <Row*>allocate(self.capacity[kind] * sizeof(Row))
+            self.segments[kind] = <Segment*>allocate(self.capacity[kind] * sizeof(Segment))
+
+    def __dealloc__(self):
+        for kind in range(2):
+            free(self.rows[kind])
+            free(self.segments[kind])
+
+    def fill(self, chunks):
+        """Token ids and pages are trusted: the front end has checked the ones and chosen the others."""
+        cdef Segment segment
+        cdef bytes tokens, pages
+        cdef isize kind, outputs, first
+        self.chunks = chunks
+        for kind in range(ROW_SETS):
+            self.sets[kind] = Rows(0, self.rows[kind // 3], 0, self.segments[kind // 3])
+        for tokens, position, pages, outputs, expanded, sampling in chunks:
+            memset(&segment, 0, sizeof(segment))
+            segment.position = position
+            segment.count = len(tokens) // 4
+            segment.pages = <int32_t*><char*>pages
+            if len(pages) // 4 * PAGE < segment.position + segment.count or not 0 <= outputs <= segment.count:
+                raise ValueError("a chunk lacks pages, or wants more outputs than it has tokens")
+            if sampling is not None:
+                segment.sampled = True
+                segment.sampling = sampling.settings
+                segment.history = <int32_t*><char*><bytes?>sampling.history if sampling.history else NULL
+                segment.bias_tokens = <int32_t*><char*><bytes?>sampling.bias_tokens
+                segment.bias_values = <float*><char*><bytes?>sampling.bias_values
+                segment.biases = len(sampling.bias_tokens) // 4
+            first = self.sets[0].count
+            self.add(0, segment, <int32_t*><char*>tokens, first, expanded)
+            if outputs:
+                first += segment.count - outputs
+                segment.position += segment.count - outputs
+                segment.count = outputs
+                self.add(1, segment, <int32_t*><char*>tokens + len(tokens) // 4 - outputs, first, expanded)
+
+    cdef int add(self, isize kind, Segment segment, const int32_t* tokens, isize source, bint expanded) except -1:
+        cdef Rows* whole = &self.sets[3 * kind]
+        cdef Rows* absorbed = whole + 1
+        cdef Rows* rest = whole + 2  # only its segments are used
+        cdef Segment* stored = self.segments[kind] + whole.segments
+        cdef isize i
+        if not 0 < segment.count <= self.capacity[kind] - whole.count or (rest.segments and not expanded):
+            raise ValueError("a step is too large, or its chunks are out of order")
+        segment.row = whole.count
+        stored[0] = segment
+        for i in range(segment.count):
+            self.rows[kind][whole.count + i] = Row(stored, segment.position + i, tokens[i], source + i)
+        whole.count += segment.count
+        whole.segments += 1
+        if expanded:
+            rest.count += segment.count
+            rest.segments += 1
+        else:
+            absorbed[0] = whole[0]
+            rest.segment = stored + 1
+        return 0

@@ -1,0 +1,109 @@
+# The paged cache, and the op that writes it.
+#
+# A page holds 64 positions. For each KV head it has two packed matrices (pack.pxi), so that attention is
+# two products: keys with an output for each position, then values with a column for each position.
+# A latent cache has plain rows instead: its keys are also its values, and are stored once.
+
+cpdef enum:
+    PAGE = 64
+
+cdef struct Cache:
+    uintptr_t address
+    Format format  # BF16 or FP32
+    isize heads
+    isize key_width
+    isize value_width  # 0 in a latent cache
+
+
+cdef inline isize keys_bytes(Format format, isize key_width) noexcept nogil:
+    return PAGE * key_width * element_bytes(format)
+
+
+cpdef inline isize head_page_bytes(Format format, isize key_width, isize value_width) noexcept nogil:
+    return keys_bytes(format, key_width + round_up(value_width, STRIP))
+
+
+cdef inline char* page_at(const Cache* cache, const Segment* segment, isize position, isize head) noexcept nogil:
+    cdef isize index = segment.pages[position // PAGE] * cache.heads + head
+    return <char*>cache.address + index * head_page_bytes(cache.format, cache.key_width, cache.value_width)
+
+
+cdef inline char* latent_at(const Cache* cache, const Segment* segment, isize position) noexcept nogil:
+    return page_at(cache, segment, position, 0) + position % PAGE * cache.key_width * element_bytes(cache.format)
+
+
+cdef inline void put_key(Format format, const char* key, isize width, char* keys, isize slot) noexcept nogil:
+    scatter(key, width * element_bytes(format) // 4, keys, slot, 0)
+
+
+cdef inline void put_value(Format format, const char* value, isize width, char* values, isize slot) noexcept nogil:
+    """`value` can be read to a whole strip. Products take slots in pairs, so an even slot clears the
+    next, which could hold anything; slots must be written in order."""
+    cdef isize i
+    cdef char* out
+    cdef vi halves
+    for i from 0 <= i < round_up(width, STRIP) by LANES:
+        out = values + i // STRIP * strip_bytes(format, PAGE) + i % STRIP * 4
+        if format == FP32:
+            v_store(out + slot * 64, v_load(value + 4 * i))
+            if slot % 2 == 0:
+                v_store(out + slot * 64 + 64, v_splat(0))
+        else:
+            out += slot // 2 * 64
+            halves = v_load_u16(value + 2 * i)
+            if slot % 2:
+                halves = v_shift_left(halves, 16) | v_shift_right(v_shift_left(v_bits(v_load(out)), 16), 16)
+            v_store(out, v_from_bits(halves))
+
+
+cdef inline char* to_stored(Format format, float* x, isize width) noexcept nogil:
+    """Round x to the cache's format in place. x has room for a whole strip."""
+    fill(x, width, round_up(width, STRIP), 0)
+    narrow(format, x, <char*>x, round_up(width, STRIP))
+    return <char*>x
+
+
+cdef struct Store:
+    Cache cache
+    View keys  # each head's last angles.width columns are rotary
+    View values  # unused for a latent cache
+    View angles
+    uintptr_t gain  # latent: the columns before the rotary ones are RMS-normalised
+    float epsilon
+
+
+cdef void store_row(const Store* op, const Row* row, isize index, isize head, float* x) noexcept nogil:
+    cdef const Cache* cache = &op.cache
+    cdef const float* key = floats_at(&op.keys, index, head)
+    cdef isize plain = cache.key_width - op.angles.width
+    cdef char* page = page_at(cache, row.segment, row.position, head)
+    if op.gain:
+        apply_gain(key, <float*>op.gain, inverse_rms(key, plain, op.epsilon), x, plain)
+    else:
+        memcpy(x, key, plain * sizeof(float))
+    apply_rope(key + plain, floats_at(&op.angles, index, 0), op.angles.width, 1, x + plain)
+    to_stored(cache.format, x, cache.key_width)
+    if cache.value_width == 0:
+        memcpy(latent_at(cache, row.segment, row.position), x, cache.key_width * element_bytes(cache.format))
+        return
+    put_key(cache.format, <char*>x, cache.key_width, page, row.position % PAGE)
+    memcpy(x, at(&op.values, index, head), cache.value_width * sizeof(float))
+    put_value(
+        cache.format, to_stored(cache.format, x, cache.value_width), cache.value_width,
+        page + keys_bytes(cache.format, cache.key_width), row.position % PAGE,
+    )
+
+
+cdef void run_store(const void* arguments, Thread* t) noexcept nogil:
+    cdef const Store* op = <Store*>arguments
+    cdef float* x = take_floats(t, round_up(max(op.cache.key_width, op.cache.value_width), STRIP))
+    cdef isize unit, head, index, count = t.rows.count
+    cdef const Row* row
+    for unit in range(first_of(t, op.cache.heads * count), stop_of(t, op.cache.heads * count)):
+        head, index = unit // count, unit % count
+        row = t.rows.row + index
+        # The two positions of a pair share words, so the thread that has the first writes both.
+        if row.position % 2 == 0 or index == row.segment.row:
+            store_row(op, row, index, head, x)
+            if row.position % 2 == 0 and index + 1 < row.segment.row + row.segment.count:
+                store_row(op, row + 1, index + 1, head, x)

@@ -1,0 +1,75 @@
+# Choosing experts, all in fp32.
+
+cdef struct Route:
+    View logits  # [rows][experts]
+    View out  # [rows][top_k expert ids, then their gates]
+    uintptr_t bias  # 0, or a float for each expert that counts for choosing alone
+    bint sigmoid  # else softmax
+    bint renormalize
+    isize groups, kept_groups  # groups rank by the sum of their best two
+    float factor
+
+
+cdef inline isize take_best(const float* scores, char* closed, isize count) noexcept nogil:
+    """Close the best open index, the first among equals. There is always one, even among NaNs."""
+    cdef isize i, best = 0
+    while closed[best]:
+        best += 1
+    cdef float top = scores[best]
+    for i in range(best + 1, count):
+        if (scores[i] > top) & (closed[i] == 0):
+            best, top = i, scores[i]
+    closed[best] = 1
+    return best
+
+
+cdef float best_two(const float* scores, isize count) noexcept nogil:
+    cdef float first = -INFINITY, second = -INFINITY
+    cdef isize i
+    for i in range(count):
+        second = max(second, min(first, scores[i]))
+        first = max(first, scores[i])
+    return first + second
+
+
+cdef void run_route(const void* arguments, Thread* t) noexcept nogil:
+    cdef const Route* op = <Route*>arguments
+    cdef isize experts = op.logits.width, top_k = op.out.width // 2, size = experts // op.groups
+    cdef float* scores = take_floats(t, round_up(experts, LANES))
+    cdef float* ranks = take_floats(t, experts)
+    cdef float* group_ranks = take_floats(t, op.groups)
+    cdef char* closed = <char*>take(t, experts)
+    cdef char* groups_closed = <char*>take(t, op.groups)
+    cdef isize row, i
+    cdef int32_t* ids
+    cdef float* gates
+    cdef float total
+    for row in range(first_of(t, t.rows.count), stop_of(t, t.rows.count)):
+        memcpy(scores, at(&op.logits, row, 0), experts * sizeof(float))
+        fill(scores, experts, round_up(experts, LANES), -INFINITY)
+        total = 1
+        if op.sigmoid:
+            for i from 0 <= i < experts by LANES:
+                v_store(scores + i, v_sigmoid(v_load(scores + i)))
+        else:
+            total = exponentiate(scores, scores, experts, peak_of(scores, experts), 1)
+        for i in range(experts):
+            scores[i] /= total
+            ranks[i] = scores[i] + ((<float*>op.bias)[i] if op.bias else <float>0)
+
+        memset(closed, op.kept_groups < op.groups, experts)
+        if op.kept_groups < op.groups:
+            memset(groups_closed, 0, op.groups)
+            for i in range(op.groups):
+                group_ranks[i] = best_two(ranks + i * size, size)
+            for i in range(op.kept_groups):
+                memset(closed + take_best(group_ranks, groups_closed, op.groups) * size, 0, size)
+
+        ids = <int32_t*>at(&op.out, row, 0)
+        gates = <float*>ids + top_k
+        total = 1e-20
+        for i in range(top_k):
+            ids[i] = <int32_t>take_best(ranks, closed, experts)
+            total += scores[ids[i]]
+        for i in range(top_k):
+            gates[i] = scores[ids[i]] * (op.factor / total if op.renormalize else op.factor)

@@ -1,0 +1,52 @@
+/* AVX-512 with VNNI, and with BF16 where the build enables it. */
+#include <immintrin.h>
+
+#define LANES 16
+#define ACCUMULATORS 24
+#define TILE_ROWS 6
+#define OFFSET_WORDS 1
+#define NARROW_DOT 0
+KP_VECTOR_TYPES
+
+KP_INLINE vf v_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
+KP_INLINE vf v_max(vf a, vf b) { return _mm512_max_ps(a, b); }
+KP_INLINE vi v_round(vf v) { return (vi)_mm512_cvtps_epi32(v); }
+KP_INLINE vi v_load_u16(const void *p) { return (vi)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
+KP_INLINE vi v_load_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
+KP_INLINE vf v_from_f16(vi v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)v)); }
+KP_INLINE void v_store_i8(void *p, vi v) { _mm_storeu_si128(p, _mm512_cvtsepi32_epi8((__m512i)v)); }
+
+KP_INLINE vf v_swap(vf v, int distance) {
+    return distance == 1 ? _mm512_permute_ps(v, 0xb1)
+         : distance == 2 ? _mm512_permute_ps(v, 0x4e)
+         : distance == 4 ? _mm512_shuffle_f32x4(v, v, 0xb1) : _mm512_shuffle_f32x4(v, v, 0x4e);
+}
+
+KP_INLINE vi dot_weights(const char *p) { return (vi)_mm512_loadu_si512(p); }
+KP_INLINE vi dot_start(const char *offsets) { return (vi)_mm512_set1_epi32(*(const int32_t *)offsets); }
+
+/* Assembly, or the compiler copies each accumulator and spills the tile. */
+KP_INLINE vi dot_bytes(vi sum, vi w, vi x) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
+}
+
+/* What the weights' +128 adds to the group's sum, negated. */
+KP_INLINE void dot_offsets(const int8_t *x, int64_t count, char *offsets) {
+    vi sums = {0};
+    for (int64_t k = 0; k < count; k += 64)
+        sums = dot_bytes(sums, (vi)_mm512_set1_epi8(-128), (vi)_mm512_loadu_si512(x + k));
+    *(int32_t *)offsets = -_mm512_reduce_add_epi32((__m512i)sums);
+}
+
+#ifdef __AVX512BF16__
+#define BF16_DOT 1
+KP_INLINE void v_store_bf16(void *p, vf v) { _mm256_storeu_si256(p, (__m256i)_mm512_cvtneps_pbh(v)); }
+
+KP_INLINE vf v_dot_bf16(vf sum, vi a, vi b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+}
+#else
+#define BF16_DOT 0
+#endif

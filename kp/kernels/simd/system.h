@@ -1,0 +1,60 @@
+/* What Cython cannot say: atomics, futexes, prefetching, CPU features and sanitizer hints. */
+#pragma once
+#include <limits.h>
+#include <linux/futex.h>
+#include <stdint.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#define atomic_get(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
+#define atomic_set(p, value) __atomic_store_n(p, value, __ATOMIC_RELEASE)
+#define atomic_add(p, amount) __atomic_fetch_add(p, amount, __ATOMIC_SEQ_CST)
+#define atomic_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
+#define prefetch(p) __builtin_prefetch(p, 0, 2)
+
+static inline void futex_sleep(uint32_t *word, uint32_t seen, int64_t nanoseconds) {
+    struct timespec timeout = {nanoseconds / 1000000000, nanoseconds % 1000000000};
+    syscall(SYS_futex, word, FUTEX_WAIT, seen, &timeout, NULL, 0);
+}
+
+static inline void futex_wake(uint32_t *word) { syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0); }
+
+#if defined(__x86_64__)
+#define cpu_relax() __builtin_ia32_pause()
+#define CPU_HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+#define CPU_HAS_AVX512                                                           \
+    (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && \
+     __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni"))
+#define CPU_HAS_AVX512_BF16 (CPU_HAS_AVX512 && __builtin_cpu_supports("avx512bf16"))
+#define CPU_IS_INTEL __builtin_cpu_is("intel")
+#else
+#define CPU_HAS_AVX2 0
+#define CPU_HAS_AVX512 0
+#define CPU_HAS_AVX512_BF16 0
+#define CPU_IS_INTEL 0
+#endif
+
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#define cpu_relax() __asm__ volatile("yield")
+#define CPU_HAS_NEON_DOT ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0)
+#else
+#define CPU_HAS_NEON_DOT 0
+#endif
+
+#ifndef cpu_relax
+#define cpu_relax() ((void)0)
+#endif
+
+/* kp carves its buffers out of a few large mappings, so it tells the sanitizer where they end. */
+#ifdef KP_CHECKED
+#include <sanitizer/asan_interface.h>
+#define CHECKED 1
+#define forbid(p, bytes) ASAN_POISON_MEMORY_REGION(p, bytes)
+#define permit(p, bytes) ASAN_UNPOISON_MEMORY_REGION(p, bytes)
+#else
+#define CHECKED 0
+#define forbid(p, bytes) ((void)0)
+#define permit(p, bytes) ((void)0)
+#endif

@@ -1,0 +1,62 @@
+/* The vector primitives that every kernel is written against.
+ *
+ * The build defines KP_ISA_HEADER, one of the files beside this one. That header sets
+ *
+ *   LANES         32-bit lanes in a vector: 4, 8 or 16
+ *   ACCUMULATORS  vectors that a register tile may hold
+ *   TILE_ROWS     its rows: 6 or 2
+ *   OFFSET_WORDS  32-bit words that dot_offsets writes for a group of activations
+ *   NARROW_DOT    1 if byte products are summed in 16 bits (see quantize.pxi)
+ *   BF16_DOT      1 if v_dot_bf16 and v_store_bf16 are instructions
+ *
+ * and defines the functions declared in ../vector.pxi that are missing below.
+ * No pointer needs alignment.
+ */
+#pragma once
+#include <stdint.h>
+#include <string.h>
+
+#define KP_INLINE static inline __attribute__((always_inline, unused))
+#define KP_VECTOR_TYPES                                         \
+    typedef float vf __attribute__((vector_size(4 * LANES)));   \
+    typedef int32_t vi __attribute__((vector_size(4 * LANES))); \
+    typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+
+#include KP_ISA_HEADER
+
+typedef vf vf_unaligned __attribute__((aligned(1), may_alias));
+typedef float float_unaligned __attribute__((aligned(1), may_alias));
+
+KP_INLINE vf v_load(const void *p) { return *(const vf_unaligned *)p; }
+KP_INLINE void v_store(void *p, vf v) { *(vf_unaligned *)p = v; }
+KP_INLINE vf v_splat(float x) { return x - (vf){0}; }
+KP_INLINE vf v_broadcast(const void *p) { return v_splat(*(const float_unaligned *)p); }
+KP_INLINE float v_first(vf v) { return v[0]; }
+KP_INLINE vi v_bits(vf v) { return (vi)v; }
+KP_INLINE vf v_from_bits(vi v) { return (vf)v; }
+KP_INLINE vf v_from_int(vi v) { return __builtin_convertvector(v, vf); }
+KP_INLINE vf v_abs(vf v) { return (vf)((vi)v & 0x7fffffff); }
+KP_INLINE vi v_shift_left(vi v, int bits) { return (vi)((vu)v << bits); }
+KP_INLINE vi v_shift_right(vi v, int bits) { return (vi)((vu)v >> bits); }
+KP_INLINE vf v_high_bf16(vi v) { return (vf)((vu)v & 0xffff0000u); }
+KP_INLINE vf v_zero_below(vf x, vf floor, vf v) { return (vf)((vi)v & ~(x < floor)); }
+
+#if !BF16_DOT
+KP_INLINE vf v_dot_bf16(vf sum, vi a, vi b) { __builtin_trap(); }
+
+KP_INLINE void v_store_bf16(void *p, vf v) {
+    typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
+    vu bits = (vu)v;
+    *(halves *)p = __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, halves);
+}
+#endif
+
+#if !NARROW_DOT
+KP_INLINE vi dot_open(vi sum, const char *offsets, int64_t run) { return sum; }
+KP_INLINE vi dot_close(vi sum, vi run) { return run; }
+#endif
+
+#if !OFFSET_WORDS
+KP_INLINE void dot_offsets(const int8_t *x, int64_t count, char *offsets) {}
+KP_INLINE vi dot_start(const char *offsets) { return (vi){0}; }
+#endif

@@ -1,0 +1,193 @@
+# Register tiles: a few rows of activations times a few strips of weights. Every product in kp ends here.
+#
+# An output's arithmetic is the same in every tile shape, so it does not depend on its batch-mates.
+# Shapes are constants at each call of an inline function, which lets the compiler keep tiles in registers.
+
+cdef enum:
+    PANEL = ACCUMULATORS // (TILE_ROWS * STRIP_VECTORS)  # strips in a full tile
+    WIDEST = 4 // STRIP_VECTORS  # strips in a tile of few rows, which needs more sums to hide latency
+
+cdef struct Ahead:  # weights to fetch from memory while a tile computes
+    const char* next
+    isize lines  # for every 256 bytes of a strip's length that the tile walks
+    isize step_bytes
+
+cdef struct Tile:
+    const char* x[TILE_ROWS]  # encoded rows
+    const char* strips
+    isize strip_bytes
+    isize depth  # a multiple of 64 for INT8, else of 2
+    float* out  # [rows][out_stride]; int8 sums still lack the weights' scales
+    isize out_stride
+    bint accumulate  # go on from the sums in `out`; floats only
+    Ahead ahead
+
+
+cdef inline const char* fetch(const char* line, isize lines, isize step_bytes) noexcept nogil:
+    for _ in range(lines):
+        prefetch(line)
+        line += step_bytes
+    return line
+
+
+cdef inline const char* lane_group(const char* words, isize stride_bytes, isize vector) noexcept nogil:
+    return words + vector // STRIP_VECTORS * stride_bytes + vector % STRIP_VECTORS * LANES * 4
+
+
+cdef inline void int8_tile(Tile* tile, const char* w, float* out, isize rows, isize vectors) noexcept nogil:
+    cdef vi[TILE_ROWS][4] total, part
+    cdef vi[4] weights
+    cdef vi x
+    cdef vf[TILE_ROWS][4] sums
+    cdef const char* row[TILE_ROWS]
+    cdef const char* line = tile.ahead.next
+    cdef isize r, v, k, run, word, group = 0
+    cdef isize stride = tile.strip_bytes, lines = tile.ahead.lines, step = tile.ahead.step_bytes
+    for r in range(rows):
+        row[r] = tile.x[r]
+        for v in range(vectors):
+            sums[r][v] = v_splat(0)
+    for k from 0 <= k < tile.depth by GROUP:
+        for r in range(rows):
+            for v in range(vectors):
+                total[r][v] = dot_start(row[r] + group + GROUP + 4)
+        for run in range(min(tile.depth - k, <isize>GROUP) // 16):
+            line = fetch(line, lines, step)
+            for r in range(rows):
+                for v in range(vectors):
+                    part[r][v] = dot_open(total[r][v], row[r] + group + GROUP + 4, run)
+            for word in range(4):
+                for v in range(vectors):
+                    weights[v] = dot_weights(lane_group(w + word * 64, stride, v))
+                for r in range(rows):
+                    x = v_bits(v_broadcast(row[r] + group + run * 16 + word * 4))
+                    for v in range(vectors):
+                        part[r][v] = dot_bytes(part[r][v], weights[v], x)
+            for r in range(rows):
+                for v in range(vectors):
+                    total[r][v] = dot_close(total[r][v], part[r][v])
+            w += 256
+        for r in range(rows):
+            for v in range(vectors):
+                sums[r][v] = v_fma(v_from_int(total[r][v]), v_broadcast(row[r] + group + GROUP), sums[r][v])
+        group += GROUP_BYTES
+    for r in range(rows):
+        for v in range(vectors):
+            v_store(out + r * tile.out_stride + v * LANES, sums[r][v])
+    tile.ahead.next = line
+
+
+cdef inline vf pair_member(Format format, const char* p, isize second) noexcept nogil:
+    """The first or the second of two consecutive columns, in each lane."""
+    if format == FP32:
+        return v_load(p + 64 * second)
+    cdef vi words = v_bits(v_load(p))
+    if format == FP16:
+        return v_from_f16(v_shift_right(words if second else v_shift_left(words, 16), 16))
+    if BF16_DOT:
+        return v_from_bits(words)
+    return v_high_bf16(words) if second else v_from_bits(v_shift_left(words, 16))
+
+
+cdef inline void float_tile(
+    Format format, Tile* tile, const char* w, float* out, isize rows, isize vectors
+) noexcept nogil:
+    cdef vf[TILE_ROWS][4] sums
+    cdef vf[4] weights
+    cdef vf x
+    cdef const char* row[TILE_ROWS]
+    cdef const char* line = tile.ahead.next
+    cdef isize r, v, pair, member, members = 1 if operand_format(format) == BF16 else 2
+    cdef isize stride = tile.strip_bytes, lines = tile.ahead.lines, step = tile.ahead.step_bytes
+    for r in range(rows):
+        row[r] = tile.x[r]
+        for v in range(vectors):
+            sums[r][v] = v_load(out + r * tile.out_stride + v * LANES) if tile.accumulate else v_splat(0)
+    for pair in range(tile.depth // 2):
+        if pair % (2 if format == FP32 else 4) == 0:
+            line = fetch(line, lines, step)
+        for member in range(members):
+            for v in range(vectors):
+                weights[v] = pair_member(format, lane_group(w, stride, v), member)
+            for r in range(rows):
+                x = v_broadcast(row[r] + 4 * (pair * members + member))
+                for v in range(vectors):
+                    if members == 1:
+                        sums[r][v] = v_dot_bf16(sums[r][v], v_bits(weights[v]), v_bits(x))
+                    else:
+                        sums[r][v] = v_fma(weights[v], x, sums[r][v])
+        w += strip_bytes(format, 2)
+    for r in range(rows):
+        for v in range(vectors):
+            v_store(out + r * tile.out_stride + v * LANES, sums[r][v])
+    tile.ahead.next = line
+
+
+cdef inline isize strips_at_once(Format format, isize rows) noexcept nogil:
+    return WIDEST if format != INT8 and rows * 4 <= ACCUMULATORS - 4 else PANEL
+
+
+cdef inline void one_tile(Format format, Tile* tile, isize rows, isize strip, isize strips) noexcept nogil:
+    cdef const char* w = tile.strips + strip * tile.strip_bytes
+    if format == INT8:
+        int8_tile(tile, w, tile.out + strip * STRIP, rows, strips * STRIP_VECTORS)
+    else:
+        float_tile(format, tile, w, tile.out + strip * STRIP, rows, strips * STRIP_VECTORS)
+
+
+cdef inline void sweep(Format format, Tile* tile, isize rows, isize strips) noexcept nogil:
+    cdef isize strip = 0, wide = strips_at_once(format, rows)
+    while wide > 1 and strip + wide <= strips:
+        one_tile(format, tile, rows, strip, wide)
+        strip += wide
+    while strip < strips:
+        one_tile(format, tile, rows, strip, 1)
+        strip += 1
+
+
+cdef inline void sweep_rows(Format format, Tile* tile, isize rows, isize strips) noexcept nogil:
+    if rows == 1:
+        sweep(format, tile, 1, strips)
+    elif rows == 2 or TILE_ROWS == 2:
+        sweep(format, tile, 2, strips)
+    elif rows == 3:
+        sweep(format, tile, 3, strips)
+    elif rows == 4:
+        sweep(format, tile, 4, strips)
+    elif rows == 5:
+        sweep(format, tile, 5, strips)
+    else:
+        sweep(format, tile, 6, strips)
+
+
+# A function a format: one function for all would strain the register allocator.
+cdef void multiply_fp32(Tile* tile, isize rows, isize strips) noexcept nogil:
+    sweep_rows(FP32, tile, rows, strips)
+
+
+cdef void multiply_fp16(Tile* tile, isize rows, isize strips) noexcept nogil:
+    sweep_rows(FP16, tile, rows, strips)
+
+
+cdef void multiply_bf16(Tile* tile, isize rows, isize strips) noexcept nogil:
+    sweep_rows(BF16, tile, rows, strips)
+
+
+cdef void multiply_int8(Tile* tile, isize rows, isize strips) noexcept nogil:
+    sweep_rows(INT8, tile, rows, strips)
+
+
+# MULTIPLY[format](tile, rows, strips) writes tile.out[:rows, :16 * strips], for 1 to TILE_ROWS rows.
+ctypedef void (*Multiply)(Tile* tile, isize rows, isize strips) noexcept nogil
+cdef Multiply[4] MULTIPLY = [multiply_fp32, multiply_fp16, multiply_bf16, multiply_int8]
+
+
+cdef inline void plan_fetch(
+    Tile* tile, Format format, isize rows, isize strips, isize calls, const char* start, isize size_bytes
+) noexcept nogil:
+    """Spread the fetching of these bytes evenly over the next `calls` multiplications of this shape."""
+    cdef isize wide = strips_at_once(format, rows)
+    cdef isize turns = calls * (strips // wide + strips % wide) * ceil_div(strip_bytes(format, tile.depth), 256)
+    tile.ahead.next = start
+    tile.ahead.lines = min(ceil_div(size_bytes, 64 * turns), <isize>16)
+    tile.ahead.step_bytes = min(ceil_div(size_bytes, turns * max(tile.ahead.lines, 1)), <isize>64)

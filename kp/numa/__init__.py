@@ -1,0 +1,1 @@
+"""A host: its topology, shared memory, and worker processes."""

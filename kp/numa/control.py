@@ -1,0 +1,50 @@
+"""The small segment in which a front end and its workers talk: barriers, and two rings a worker."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any
+
+from kp.numa import memory
+
+_RING_BYTES = 64 << 10  # holds a usual step whole; longer messages stream
+
+
+class Channel:
+    """Python values, between processes that trust each other: only they hold the segment."""
+
+    def __init__(self, outgoing: Any, incoming: Any) -> None:
+        self.send_bytes: Callable[[bytes], None] = outgoing.send
+        self.ready: Callable[[], bool] = incoming.ready
+        self._incoming = incoming
+
+    def send(self, value: Any) -> None:
+        self.send_bytes(pickle.dumps(value))
+
+    def receive(self) -> Any:
+        return pickle.loads(self._incoming.receive())
+
+
+class Control:
+    """The host's barrier, then for each worker its barrier, command ring and result ring."""
+
+    def __init__(self, core: Any, descriptor: int, workers: int, create: bool = False) -> None:
+        self._core = core
+        self._ring_bytes = core.RING_HEADER_BYTES + _RING_BYTES
+        self._worker_bytes = core.BARRIER_BYTES + 2 * self._ring_bytes
+        if create:
+            memory.resize(descriptor, core.BARRIER_BYTES + workers * self._worker_bytes)
+        self._memory = memory.attach(descriptor)
+        if create:
+            memory.reserve(descriptor, self._memory, 0, len(self._memory))
+        self.host_barrier: int = self._memory.ctypes.data
+
+    def barrier(self, worker: int) -> int:
+        return int(self.host_barrier + self._core.BARRIER_BYTES + worker * self._worker_bytes)
+
+    def channel(self, worker: int, front_end: bool, spin_ns: int, check: Callable[[], None]) -> Channel:
+        """One end of a worker's rings, valid while this object lives."""
+        first = self.barrier(worker) + self._core.BARRIER_BYTES
+        commands, results = (
+            self._core.Ring(address, _RING_BYTES, spin_ns, check) for address in (first, first + self._ring_bytes)
+        )
+        return Channel(commands, results) if front_end else Channel(results, commands)

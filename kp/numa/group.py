@@ -1,0 +1,153 @@
+"""Starts a host's workers, talks to them, and watches them. Both ends are here."""
+
+import json
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import psutil
+
+from kp import isa
+from kp.errors import KpError, WorkerError
+from kp.numa import memory
+from kp.numa.control import Control
+from kp.numa.topology import Seat
+
+# A step in which no thread starts a task for this long has stalled. Tasks take milliseconds, and
+# at the very longest contexts a second or two.
+STALL_SECONDS = 15
+_CHECK_SECONDS = 0.25  # how often a waiting ring calls its check: NAP_NS in kernels/sync.pxi
+# Longer than the front end takes between steps, so that no thread sleeps while there is work.
+_SPIN_NS = 2_000_000
+
+
+class Group:
+    """The front end's side. Every worker runs `python -m MODULE`, which calls `Member.main`."""
+
+    def __init__(self, module: str, seats: Sequence[Seat]) -> None:
+        self.seats = seats
+        self.expect_progress = False  # whether a wait may end in a stall, or the workers may be reading disks
+        self._core = isa.core()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._seen: object = None
+        self._idle_checks = 0
+        # The control segment, the host's, and each worker's.
+        self.descriptors = [memory.create(name) for name in ("control", "host", *map(str, range(len(seats))))]
+        try:
+            self._control = Control(self._core, self.descriptors[0], len(seats), create=True)
+            self._channels = [self._control.channel(i, True, 0, self._check_wait) for i in range(len(seats))]
+            for worker in range(len(seats)):
+                self._processes.append(self._start(module, worker))
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def pids(self) -> list[int]:
+        return [process.pid for process in self._processes]
+
+    def send(self, command: Any) -> None:
+        message = pickle.dumps(command)
+        self._idle_checks = 0
+        for channel in self._channels:
+            channel.send_bytes(message)
+
+    def receive(self) -> list[Any]:
+        """One reply from every worker."""
+        replies = []
+        for channel in self._channels:
+            if isinstance(reply := channel.receive(), KpError):
+                raise reply
+            replies.append(reply)
+        return replies
+
+    def check_alive(self) -> None:
+        for worker, process in enumerate(self._processes):
+            if (code := process.poll()) is None:
+                continue
+            if code == -signal.SIGKILL:
+                self._fail(worker, "was killed; if nobody killed it, the machine ran out of memory")
+            how = f"signal {-code}, {signal.strsignal(-code)}" if code < 0 else f"exit status {code}"
+            self._fail(worker, f"died ({how}); load the model again")
+
+    def kill(self) -> None:
+        """Workers hold nothing that outlives them. Any thread may call this."""
+        for process in self._processes:
+            process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        for process in self._processes:
+            process.wait()
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+    def _start(self, module: str, worker: int) -> "subprocess.Popen[bytes]":
+        seats = [(seat.node, seat.cpus) for seat in self.seats]
+        return subprocess.Popen(
+            [sys.executable, "-P", "-m", module, json.dumps([worker, os.getpid(), self.descriptors, seats])],
+            env=os.environ
+            | {"PYTHONPATH": os.pathsep.join(_import_path()), "KP_ISA": isa.chosen(), "OPENBLAS_NUM_THREADS": "1"},
+            pass_fds=self.descriptors,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            process_group=0,  # Ctrl-C is the front end's to handle
+        )
+
+    def _check_wait(self) -> None:
+        """Counts checks and not seconds, so that a suspended front end does not blame its workers."""
+        self.check_alive()
+        progress = [self._core.progress(self._control.barrier(i)) for i in range(len(self.seats))]
+        stopped = [i for i, pid in enumerate(self.pids) if psutil.Process(pid).status() == psutil.STATUS_STOPPED]
+        seen = progress, self._core.progress(self._control.host_barrier)
+        stuck = seen == self._seen and (self.expect_progress or stopped)
+        self._seen, self._idle_checks = seen, self._idle_checks + 1 if stuck else 0
+        if self._idle_checks * _CHECK_SECONDS >= STALL_SECONDS:
+            worker = stopped[0] if stopped else progress.index(min(progress))
+            state = "is stopped, and made" if stopped else "made"
+            self._fail(worker, f"{state} no progress for {STALL_SECONDS} seconds; load the model again")
+
+    def _fail(self, worker: int, what: str) -> NoReturn:
+        raise WorkerError(f"worker {worker} (NUMA node {self.seats[worker].node}, pid {self.pids[worker]}) {what}.")
+
+
+def _import_path() -> list[str]:
+    """Where this process finds modules, without the working directory, which may be a checkpoint's."""
+    return [*(path for path in sys.path if path), os.path.dirname(os.path.dirname(isa.__file__))]
+
+
+class Member:
+    """A worker's side."""
+
+    def __init__(self, argument: str) -> None:
+        self.worker, parent, descriptors, seats = json.loads(argument)
+        self.seats = [Seat(node, tuple(cpus)) for node, cpus in seats]
+        os.sched_setaffinity(0, self.seats[self.worker].cpus)
+        threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
+        control, self.host_descriptor, *self.descriptors = descriptors
+        cpus = [cpu for seat in self.seats for cpu in seat.cpus]
+        self.spin_ns = _SPIN_NS if len(set(cpus)) == len(cpus) else 0  # a shared core has other work to do
+        self.control = Control(isa.core(), control, len(seats))
+        self.channel = self.control.channel(self.worker, False, self.spin_ns, lambda: None)
+
+    @classmethod
+    def main(cls, serve: Callable[["Member"], None]) -> None:
+        member = cls(sys.argv[1])
+        try:
+            serve(member)
+        except KpError as error:
+            member.channel.send(error)
+            signal.pause()  # the front end reports the error itself, not this worker's exit
+
+
+def _leave_with(parent: int) -> None:
+    """Polls, because the kernel's parent-death signal fires when the parent's *thread* ends."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)

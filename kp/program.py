@@ -1,0 +1,309 @@
+"""A program: the ops that one worker runs for a step, over logical tensors.
+
+Layers emit ops once, at load. Nothing here has a layout or an address; a back end gives them those.
+Every worker of a host emits the same ops in the same order, some of them over nothing.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, IntEnum
+from typing import Any, Literal, NamedTuple
+
+from kp.plan import Shard
+from kp.request import MAX_LOGPROBS
+
+Format = Literal["int8", "bf16", "fp16", "fp32"]
+
+
+class Rows(IntEnum):
+    TOKENS = 0  # a row for every token of the step
+    OUTPUTS = 1  # for those whose logits are wanted
+
+
+class Only(IntEnum):
+    """Which of the rows an op runs over, by the form of their latent attention."""
+
+    ALL = 0
+    ABSORBED = 1
+    EXPANDED = 2
+
+
+class Home(Enum):
+    LOCAL = "local"  # each worker has its own
+    HOST = "host"  # one for all workers
+    EXPORTED = "exported"  # each has its own, and the others read it
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    width: int  # in 32-bit words
+    rows: Rows
+    home: Home
+    per_row: int = 1  # rows for each of the step's, as when a row visits several experts
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """[rows, heads, width] within a buffer."""
+
+    buffer: Buffer
+    width: int
+    offset: int = 0
+    heads: int = 1
+    pitch: int = 0  # from one head to the next
+
+    def columns(self, start: int, stop: int) -> "Tensor":
+        return replace(self, offset=self.offset + start, width=stop - start)
+
+    def split(self, width: int) -> "Tensor":
+        return replace(self, width=width, heads=self.width // width, pitch=width)
+
+    def some(self, heads: range) -> "Tensor":
+        return replace(self, offset=self.offset + heads.start * self.pitch, heads=len(heads))
+
+
+class Block(NamedTuple):
+    """A rectangle of a checkpoint's tensor, which is seen as [product of leading sizes, last size]."""
+
+    tensor: str
+    shape: tuple[int, ...]  # of the whole tensor, as the config implies it
+    rows: range
+    columns: range
+    transposed: bool = False
+
+    def take_rows(self, start: int, stop: int, step: int = 1) -> "Block":
+        return self._replace(rows=self.rows[start:stop:step])
+
+    def take_columns(self, part: range) -> "Block":
+        return self._replace(columns=self.columns[part.start : part.stop])
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """(outputs, contracted width)"""
+        sides = len(self.rows), len(self.columns)
+        return sides[::-1] if self.transposed else sides
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """The matrices of one op. Each is blocks stacked by output, listed on demand: experts are many."""
+
+    format: Format
+    sizes: Sequence[tuple[int, int]]
+    blocks: Callable[[int], Sequence[Block]]
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Rows that are looked up, kept once a host as the checkpoint has them."""
+
+    block: Block
+
+
+@dataclass(frozen=True, eq=False)
+class Cache:
+    """What a layer keeps for each position. A latent cache has no separate values."""
+
+    heads: int
+    key_width: int
+    value_width: int
+    home: Home
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...]
+    factor: float  # on cosines and sines
+
+
+@dataclass(frozen=True)
+class Routing:
+    top_k: int
+    sigmoid: bool = False  # else softmax
+    renormalize: bool = True
+    factor: float = 1.0
+    groups: int = 1
+    kept_groups: int = 1
+    bias: Block | None = None
+
+
+@dataclass
+class Op:
+    kind: str
+    label: str
+    rows: Rows
+    writes: dict[str, Tensor | Cache]
+    reads: dict[str, Any]
+    only: Only = Only.ALL
+    host_wide: bool = False  # the host's threads share it, instead of each worker doing its own
+
+    @property
+    def out(self) -> Tensor:
+        out = self.writes["out"]
+        assert isinstance(out, Tensor)
+        return out
+
+
+class Sampling(NamedTuple):
+    settings: dict[str, float]  # the fields of Sampling in kernels/thread.pxi
+    history: bytes  # int32: the request's tokens, if it has penalties
+    bias_tokens: bytes  # int32
+    bias_values: bytes  # float32
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one request. A step is a list of these, the expanded ones last."""
+
+    tokens: bytes  # int32
+    position: int  # of the first
+    pages: bytes  # int32, from position 0
+    outputs: int  # how many of the last tokens want logits
+    expanded: bool
+    sampling: Sampling | None
+
+
+@dataclass
+class Program:
+    shard: Shard
+    format: Format
+    ops: list[Op] = field(default_factory=list)
+    results: dict[str, Tensor] = field(default_factory=dict)  # what is read after the step
+    _angles: dict[tuple[Rotary, Rows], Tensor] = field(default_factory=dict)
+    _started: set[Buffer] = field(default_factory=set)  # partial sums that hold something
+
+    def new(self, width: int, rows: Rows, home: Home = Home.LOCAL, per_row: int = 1) -> Tensor:
+        return Tensor(Buffer(width, rows, home, per_row), width)
+
+    def emit(
+        self, kind: str, label: str, out: Tensor, only: Only = Only.ALL, host_wide: bool = False, **reads: Any
+    ) -> Tensor:
+        self.ops.append(Op(kind, label, out.buffer.rows, {"out": out}, reads, only, host_wide))
+        return out
+
+    def embed(self, table: Block, factor: float) -> Tensor:
+        out = self.new(len(table.columns), Rows.TOKENS, Home.HOST)
+        return self.emit("embed", "embed", out, host_wide=True, table=Table(table), factor=factor)
+
+    def norm(self, x: Tensor, gain: Block, epsilon: float) -> Tensor:
+        """RMS norm, as the input of products."""
+        return self.emit("norm", "norm", self.new(x.width, x.buffer.rows), x=x, gain=gain, epsilon=epsilon)
+
+    def outputs_of(self, x: Tensor) -> Tensor:
+        """The rows of x whose logits are wanted."""
+        out = self.new(x.width, Rows.OUTPUTS, x.buffer.home)
+        return self.emit("copy", "copy", out, host_wide=x.buffer.home is Home.HOST, x=x, from_tokens=True)
+
+    def copy(self, x: Tensor, out: Tensor, only: Only) -> None:
+        self.emit("copy", "copy", out, only, x=x, from_tokens=False)
+
+    def weight(self, matrices: Sequence[Sequence[Block]], format: Format | None = None) -> Weight:
+        sizes = [(sum(b.size[0] for b in blocks), blocks[0].size[1] if blocks else 0) for blocks in matrices]
+        return Weight(format or self.format, sizes, matrices.__getitem__)
+
+    def linear(self, label: str, x: Tensor, blocks: Sequence[Block]) -> Tensor:
+        """x times the stacked blocks, for this worker alone."""
+        weight = self.weight([blocks])
+        out = self.new(weight.sizes[0][0], x.buffer.rows)
+        return self.emit("matmul", label, out, x=x, weight=weight, finish="store", factor=1.0)
+
+    def host_linear(
+        self, label: str, x: Tensor, blocks: Sequence[Block], factor: float = 1.0, format: Format | None = None
+    ) -> Tensor:
+        """x times the stacked blocks, for all workers. Each holds and computes some of the outputs."""
+        out = self.new(sum(len(block.rows) for block in blocks), x.buffer.rows, Home.HOST)
+        part = self.shard.share(out.width, unit=16)  # a cache line of results
+        held, passed = [], 0
+        for block in blocks:
+            held.append(block.take_rows(max(part.start - passed, 0), max(part.stop - passed, 0)))
+            passed += len(block.rows)
+        mine = out.columns(part.start, part.stop)
+        self.emit("matmul", label, mine, x=x, weight=self.weight([held], format), finish="store", factor=factor)
+        return out
+
+    def per_head(self, label: str, x: Tensor, weight: Weight, out: Tensor, only: Only) -> None:
+        self.emit("matmul", label, out, only, x=x, weight=weight, finish="store", factor=1.0)
+
+    def partial(self, residual: Tensor) -> Tensor:
+        """Where this worker adds its part of a sum, until `reduce`. One worker adds to the residual itself."""
+        if self.shard.workers == 1:
+            self._started.add(residual.buffer)
+            return residual
+        return self.new(residual.width, residual.buffer.rows, Home.EXPORTED)
+
+    def add_product(
+        self, label: str, x: Tensor, weight: Weight, total: Tensor, factor: float, choices: Tensor | None = None
+    ) -> None:
+        """total += factor * x times the matrix, or times each chosen expert's and its gate."""
+        clear = total.buffer not in self._started
+        self._started.add(total.buffer)
+        self.emit(
+            "matmul", label, total, x=x, weight=weight, finish="add", factor=factor, choices=choices, clear=clear
+        )
+
+    def reduce(self, total: Tensor, residual: Tensor) -> None:
+        if total is not residual:
+            self.emit("reduce", "reduce", residual, host_wide=True, parts=total)
+
+    def gated(self, label: str, x: Tensor, weight: Weight, choices: Tensor | None = None) -> Tensor:
+        """silu(x G') * (x U'), as the input of a product. The weight's matrices are pairs G, U."""
+        width = max(outputs for outputs, _ in weight.sizes)
+        out = self.new(width, x.buffer.rows, per_row=choices.width // 2 if choices else 1)
+        return self.emit("matmul", label, out, x=x, weight=weight, finish="gated", factor=1.0, choices=choices)
+
+    def route(self, logits: Tensor, routing: Routing) -> Tensor:
+        """Each row's expert ids, then their gates."""
+        out = self.new(2 * routing.top_k, logits.buffer.rows)
+        settings = {name: value for name, value in vars(routing).items() if name != "top_k"}
+        return self.emit("route", "route", out, logits=logits, **settings)
+
+    def angles(self, rotary: Rotary, rows: Rows) -> Tensor:
+        if (rotary, rows) not in self._angles:
+            out = self.new(2 * len(rotary.frequencies), rows)
+            self._angles[rotary, rows] = self.emit("angles", "angles", out, **vars(rotary))
+        return self._angles[rotary, rows]
+
+    def store(
+        self,
+        cache: Cache,
+        keys: Tensor,
+        values: Tensor | None,
+        rotary: Rotary,
+        gain: Block | None = None,
+        epsilon: float = 0.0,
+    ) -> None:
+        """Rotate the end of each key, normalise the rest if there is a gain, and write the cache."""
+        angles = self.angles(rotary, Rows.TOKENS)
+        reads = {"keys": keys, "values": values, "angles": angles, "gain": gain, "epsilon": epsilon}
+        self.ops.append(
+            Op("store", "cache", Rows.TOKENS, {"cache": cache}, reads, host_wide=cache.home is Home.HOST)
+        )
+
+    def attend(
+        self,
+        cache: Cache,
+        queries: Tensor,
+        out: Tensor,
+        rotary: Rotary,
+        scale: float,
+        only: Only = Only.ALL,
+        maps: tuple[Weight, Weight] | None = None,
+    ) -> None:
+        """Rotate the end of each query and attend. `maps` expand a latent cache to keys and to values."""
+        self.emit(
+            "attend",
+            "attention",
+            out,
+            only,
+            host_wide=out.buffer.home is Home.HOST,
+            cache=cache,
+            queries=queries,
+            angles=self.angles(rotary, out.buffer.rows),
+            scale=scale,
+            maps=maps,
+        )
+
+    def sample(self, logits: Tensor) -> None:
+        """The results: logits, and each row's token with the likeliest ones, and their logprobs."""
+        drawn = {name: self.new(1 + MAX_LOGPROBS, Rows.OUTPUTS, Home.HOST) for name in ("tokens", "logprobs")}
+        self.ops.append(Op("sample", "sample", Rows.OUTPUTS, {**drawn}, {"logits": logits}, host_wide=True))
+        self.results = {"logits": logits, **drawn}
