@@ -80,10 +80,14 @@ class LLM:
             raise KpError("this model has no tokenizer.json; add that file, or give token ids.")
         return self._tokenizer
 
-    def generate(self, prompts: str | Iterable[Prompt], params: SamplingParams | None = None) -> list[Completion]:
+    def generate(
+        self, prompts: str | Iterable[Prompt], params: SamplingParams | None = None
+    ) -> list[Completion]:
         """Continue raw prompts or token ids, all at once. The completions are in the prompts' order."""
         if not isinstance(prompts, Iterable):
-            raise KpError(f"prompts is {type(prompts).__name__}; give a list of texts or of lists of token ids.")
+            raise KpError(
+                f"prompts is {type(prompts).__name__}; give a list of texts or of lists of token ids."
+            )
         params = self._complete(params)
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
         ends: SimpleQueue[None] = SimpleQueue()
@@ -99,7 +103,9 @@ class LLM:
         """Answer a conversation, through the model's chat template."""
         return self.generate([self.tokenizer.encode_chat(messages)], params)[0]
 
-    def stream(self, messages: Messages | str, params: SamplingParams | None = None) -> Generator[Piece, None, None]:
+    def stream(
+        self, messages: Messages | str, params: SamplingParams | None = None
+    ) -> Generator[Piece, None, None]:
         """Answer a conversation, or continue a raw prompt, piece by piece. Closing the generator cancels."""
         params = self._complete(params)
         prompt = messages if isinstance(messages, str) else self.tokenizer.encode_chat(messages)
@@ -108,7 +114,9 @@ class LLM:
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary], through the kernels that generate."""
         ends: SimpleQueue[None] = SimpleQueue()
-        sequence = Scoring(self._tokens(token_ids, "the prompt", room=0), self.vocab_size, lambda: ends.put(None))
+        sequence = Scoring(
+            self._tokens(token_ids, "the prompt", room=0), self.vocab_size, lambda: ends.put(None)
+        )
         self._wait([sequence], ends)
         return sequence.logits
 
@@ -142,7 +150,9 @@ class LLM:
                 raise self._too_long(name, f"{len(prompt):,} characters")
             prompt = self.tokenizer.encode(prompt)
         if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
-            raise KpError(f"{name} is {type(prompt).__name__}; give a text or a list of token ids, in a list.")
+            raise KpError(
+                f"{name} is {type(prompt).__name__}; give a text or a list of token ids, in a list."
+            )
         if not len(prompt):
             raise KpError(f"{name} is empty; give at least one token.")
         if len(prompt) + room > self.max_context:
@@ -165,7 +175,9 @@ class LLM:
         return TextStream(self.tokenizer, params.stop_strings, params.skip_special_tokens)
 
     def _ending(self, params: SamplingParams) -> frozenset[int]:
-        return frozenset(params.stop_token_ids or ()) | (frozenset() if params.ignore_eos else self._end_tokens)
+        return frozenset(params.stop_token_ids or ()) | (
+            frozenset() if params.ignore_eos else self._end_tokens
+        )
 
     def _generation(
         self,
@@ -215,4 +227,6 @@ class LLM:
         stream = self._text_stream(params)
         shown = tokens[:-1] if tokens[-1] in self._ending(params) else tokens
         text = "".join(map(stream.push, shown)) + stream.flush()
-        return replace(completion, text=text, finish_reason="stop" if stream.stopped else sequence.finish_reason)
+        return replace(
+            completion, text=text, finish_reason="stop" if stream.stopped else sequence.finish_reason
+        )

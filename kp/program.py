@@ -207,7 +207,12 @@ class Program:
         return self.emit("matmul", label, out, x=x, weight=weight, finish="store", factor=1.0)
 
     def host_linear(
-        self, label: str, x: Tensor, blocks: Sequence[Block], factor: float = 1.0, format: Format | None = None
+        self,
+        label: str,
+        x: Tensor,
+        blocks: Sequence[Block],
+        factor: float = 1.0,
+        format: Format | None = None,
     ) -> Tensor:
         """x times the stacked blocks, for all workers. Each holds and computes some of the outputs."""
         out = self.new(sum(len(block.rows) for block in blocks), x.buffer.rows, Home.HOST)
@@ -217,7 +222,9 @@ class Program:
             held.append(block.take_rows(max(part.start - passed, 0), max(part.stop - passed, 0)))
             passed += len(block.rows)
         mine = out.columns(part.start, part.stop)
-        self.emit("matmul", label, mine, x=x, weight=self.weight([held], format), finish="store", factor=factor)
+        self.emit(
+            "matmul", label, mine, x=x, weight=self.weight([held], format), finish="store", factor=factor
+        )
         return out
 
     def per_head(self, label: str, x: Tensor, weight: Weight, out: Tensor, only: Only) -> None:
@@ -231,13 +238,27 @@ class Program:
         return self.new(residual.width, residual.buffer.rows, Home.EXPORTED)
 
     def add_product(
-        self, label: str, x: Tensor, weight: Weight, total: Tensor, factor: float, choices: Tensor | None = None
+        self,
+        label: str,
+        x: Tensor,
+        weight: Weight,
+        total: Tensor,
+        factor: float,
+        choices: Tensor | None = None,
     ) -> None:
         """total += factor * x times the matrix, or times each chosen expert's and its gate."""
         clear = total.buffer not in self._started
         self._started.add(total.buffer)
         self.emit(
-            "matmul", label, total, x=x, weight=weight, finish="add", factor=factor, choices=choices, clear=clear
+            "matmul",
+            label,
+            total,
+            x=x,
+            weight=weight,
+            finish="add",
+            factor=factor,
+            choices=choices,
+            clear=clear,
         )
 
     def reduce(self, total: Tensor, residual: Tensor) -> None:
@@ -248,7 +269,9 @@ class Program:
         """silu(x G') * (x U'), as the input of a product. The weight's matrices are pairs G, U."""
         width = max(outputs for outputs, _ in weight.sizes)
         out = self.new(width, x.buffer.rows, per_row=choices.width // 2 if choices else 1)
-        return self.emit("matmul", label, out, x=x, weight=weight, finish="gated", factor=1.0, choices=choices)
+        return self.emit(
+            "matmul", label, out, x=x, weight=weight, finish="gated", factor=1.0, choices=choices
+        )
 
     def route(self, logits: Tensor, routing: Routing) -> Tensor:
         """Each row's expert ids, then their gates."""

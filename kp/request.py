@@ -81,10 +81,14 @@ class SamplingParams:
 
     def with_defaults(self, generation: Mapping[str, Any]) -> "SamplingParams":
         """Fill what is unset from a generation_config.json."""
-        defaults = _NEUTRAL | {name: generation[name] for name in _NEUTRAL if generation.get(name) is not None}
+        defaults = _NEUTRAL | {
+            name: generation[name] for name in _NEUTRAL if generation.get(name) is not None
+        }
         if generation.get("do_sample") is False:
             defaults["temperature"] = 0.0
-        unset: dict[str, Any] = {name: value for name, value in defaults.items() if getattr(self, name) is None}
+        unset: dict[str, Any] = {
+            name: value for name, value in defaults.items() if getattr(self, name) is None
+        }
         return replace(self, **unset)
 
 

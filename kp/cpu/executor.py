@@ -67,7 +67,9 @@ class Executor:
             crew.l2_bytes,
             crew.spin_ns,
         )
-        self._threads = [Thread(target=self._serve, args=(i, cpus[i]), daemon=True) for i in range(1, len(cpus))]
+        self._threads = [
+            Thread(target=self._serve, args=(i, cpus[i]), daemon=True) for i in range(1, len(cpus))
+        ]
         for thread in self._threads:
             thread.start()
         os.sched_setaffinity(0, cpus[:1])

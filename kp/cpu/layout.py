@@ -166,4 +166,6 @@ def _check_limits(op: Op) -> None:
     else:
         return
     if width > limit:
-        raise KpError(f"the config asks for {what} {width:,}, and kp's limit is {limit:,}; check config.json.")
+        raise KpError(
+            f"the config asks for {what} {width:,}, and kp's limit is {limit:,}; check config.json."
+        )

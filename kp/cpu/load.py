@@ -57,7 +57,9 @@ def jobs(checkpoint: Checkpoint, layout: Layout, own: Memory, host: Memory) -> I
             first = 0
             for block in weight.blocks(index) if all(size) else ():
                 for piece in _pieces(block):
-                    yield partial(_pack, layout.core, checkpoint, piece, weight.format, address, size[0], first)
+                    yield partial(
+                        _pack, layout.core, checkpoint, piece, weight.format, address, size[0], first
+                    )
                     first += piece.size[0]
             address += layout.matrix_bytes(weight.format, size)
 

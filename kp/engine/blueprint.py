@@ -104,7 +104,9 @@ class Blueprint:
         capacity = Capacity(_step_tokens(self.whole), STEP_OUTPUTS, longest, kv, table)
         self.design = Design(config, weights, len(seats), placement, capacity)
         self.layouts = [self.design.layout(worker) for worker in range(len(seats))]
-        tokens = options.cache_tokens or max(self._cache_tokens(decoder.max_context), options.max_context or 0)
+        tokens = options.cache_tokens or max(
+            self._cache_tokens(decoder.max_context), options.max_context or 0
+        )
         self.pages = -(-tokens // self.page_tokens)
         self.max_context = min(longest, tokens)
 

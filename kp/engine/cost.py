@@ -108,7 +108,9 @@ def _product(layout: Layout, op: Op, limits: Limits, load: Load) -> Cost:
     experts = len(weight.sizes) // (2 if op.reads["finish"] == "gated" else 1)
     chosen = choices.width // 2 / experts if choices else 1  # if routing is uniform
     read = layout.weight_bytes(weight) * (1 - (1 - chosen) ** rows)
-    return Cost(read / limits.bytes_per_second, 2 * rows * chosen * _values(weight) / limits.ops(weight.format))
+    return Cost(
+        read / limits.bytes_per_second, 2 * rows * chosen * _values(weight) / limits.ops(weight.format)
+    )
 
 
 def _attention(layout: Layout, op: Op, limits: Limits, load: Load) -> Cost:
@@ -116,6 +118,8 @@ def _attention(layout: Layout, op: Op, limits: Limits, load: Load) -> Cost:
     pairs = load.new_tokens * (load.context + (load.new_tokens + 1) / 2) if op.rows is Rows.TOKENS else length
     widths = op.out.heads * (op.reads["queries"].width + op.out.width)
     seconds = 2 * pairs * widths / limits.ops(layout.capacity.kv)
-    seconds += sum(2 * length * _values(weight) / limits.ops(weight.format) for weight in op.reads["maps"] or ())
+    seconds += sum(
+        2 * length * _values(weight) / limits.ops(weight.format) for weight in op.reads["maps"] or ()
+    )
     read = length * layout.page_bytes(op.reads["cache"]) / int(layout.core.PAGE)
     return Cost(load.batch * read / limits.bytes_per_second, load.batch * seconds)

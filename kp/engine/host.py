@@ -49,7 +49,9 @@ class Host:
             if table != layout.capacity.table:
                 self.blueprint = Blueprint(config, options, topology, seats, table)
                 self.blueprint.check_memory()
-            self.loaded = self._load(Load(folder.absolute(), self.blueprint.design, self.blueprint.pages, topology.l2_bytes))
+            self.loaded = self._load(
+                Load(folder.absolute(), self.blueprint.design, self.blueprint.pages, topology.l2_bytes)
+            )
         except BaseException:
             self.close()
             raise

@@ -22,7 +22,9 @@ class Work(NamedTuple):
 class Scheduler:
     """The oldest requests go first. When pages run out, the newest gives its own up and starts again."""
 
-    def __init__(self, pages: int, page_tokens: int, step_tokens: int, step_outputs: int, reuse: bool) -> None:
+    def __init__(
+        self, pages: int, page_tokens: int, step_tokens: int, step_outputs: int, reuse: bool
+    ) -> None:
         self.pool = PagePool(pages)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []

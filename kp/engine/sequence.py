@@ -98,7 +98,9 @@ class Generation(Sequence):
             "prompt_length": self.prompt_length,
         }
         bias = params.logit_bias or {}
-        self._sampling = Sampling(settings, b"", array("i", bias).tobytes(), array("f", bias.values()).tobytes())
+        self._sampling = Sampling(
+            settings, b"", array("i", bias).tobytes(), array("f", bias.values()).tobytes()
+        )
 
     @property
     def output(self) -> list[int]:
@@ -123,7 +125,9 @@ class Generation(Sequence):
         if self.logprobs is not None:
             stop = 1 + min(self._alternatives, results["logits"].shape[1])
             tokens, scores = (results[name][row, :stop].tolist() for name in ("tokens", "logprobs"))
-            self.logprobs.append(TokenLogprob(token, scores[0], dict(zip(tokens[1:], scores[1:], strict=True))))
+            self.logprobs.append(
+                TokenLogprob(token, scores[0], dict(zip(tokens[1:], scores[1:], strict=True)))
+            )
         if token in self._end_tokens or (self._on_token and self._on_token(token)):
             self.finish_reason = "stop"
             return True

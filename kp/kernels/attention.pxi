@@ -186,6 +186,7 @@ cdef void open_span(const Attention* a, const Task* task, Span* span, isize end)
     cdef Format format = op.cache.format
     cdef isize page, slot, width = op.queries.width
     cdef isize page_bytes = head_page_bytes(format, width, op.out.width)
+    span.after = NULL
     span.count = min(end - span.start, <isize>SPAN)
     for page in range(ceil_div(span.count, PAGE)):
         if op.form == PAGED:

@@ -148,16 +148,16 @@ cdef inline void sweep(Format format, Tile* tile, isize rows, isize strips) noex
 cdef inline void sweep_rows(Format format, Tile* tile, isize rows, isize strips) noexcept nogil:
     if rows == 1:
         sweep(format, tile, 1, strips)
-    elif rows == 2 or TILE_ROWS == 2:
+    elif rows == 2:
         sweep(format, tile, 2, strips)
     elif rows == 3:
-        sweep(format, tile, 3, strips)
+        sweep(format, tile, min(3, TILE_ROWS), strips)
     elif rows == 4:
-        sweep(format, tile, 4, strips)
+        sweep(format, tile, min(4, TILE_ROWS), strips)
     elif rows == 5:
-        sweep(format, tile, 5, strips)
+        sweep(format, tile, min(5, TILE_ROWS), strips)
     else:
-        sweep(format, tile, 6, strips)
+        sweep(format, tile, TILE_ROWS, strips)
 
 
 # A function a format: one function for all would strain the register allocator.

@@ -57,7 +57,9 @@ class Decoder:
                 stored = replace(stored, queries=p.outputs_of(stored.queries))
             heads, columns = attention.attend(p, stored)
             total = p.partial(residual)
-            p.add_product("o_proj", heads, p.weight([[attention.output.take_columns(columns)]]), total, factor)
+            p.add_product(
+                "o_proj", heads, p.weight([[attention.output.take_columns(columns)]]), total, factor
+            )
             p.reduce(total, residual)
 
             total = p.partial(residual)

@@ -18,7 +18,9 @@ def build(config: Config, weights: Weights) -> Decoder:
         attention = LatentAttention(config, scope.under("self_attn"))
         if index >= config.count("first_k_dense_replace"):
             return attention, _moe(config, scope.under("mlp"))
-        return attention, MLP.named(scope.under("mlp"), config.size("hidden_size"), config.size("intermediate_size"))
+        return attention, MLP.named(
+            scope.under("mlp"), config.size("hidden_size"), config.size("intermediate_size")
+        )
 
     return Decoder(config, weights, layer)
 

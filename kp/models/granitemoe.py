@@ -24,7 +24,9 @@ def build(config: Config, weights: Weights) -> Decoder:
             gate, up = (inputs.take_rows(half * width, (half + 1) * width) for half in (2 * e, 2 * e + 1))
             return MLP(gate, up, outputs.take_rows(e * hidden, (e + 1) * hidden))
 
-        attention = GroupedAttention(config, scope.under("self_attn"), config.number("attention_multiplier", 1))
+        attention = GroupedAttention(
+            config, scope.under("self_attn"), config.number("attention_multiplier", 1)
+        )
         return attention, MoE(moe.weight("router.layer", experts, hidden), Routing(top_k), width, expert)
 
     multipliers = Multipliers(

@@ -25,7 +25,9 @@ def rotary(config: Config, width: int) -> Rotary:
             slowed = _llama3_ramp(rope, frequencies)
         elif kind == "yarn":
             slowed = _yarn_ramp(rope, width, _trained_length(config))
-            gain = rope.number("attention_factor", _mscale(rope, "mscale", 1) / _mscale(rope, "mscale_all_dim", 0))
+            gain = rope.number(
+                "attention_factor", _mscale(rope, "mscale", 1) / _mscale(rope, "mscale_all_dim", 0)
+            )
         frequencies = frequencies * (1 - slowed + slowed / rope.number("factor"))
     return Rotary(tuple(frequencies.tolist()), gain)
 

@@ -45,6 +45,7 @@ class Control:
         """One end of a worker's rings, valid while this object lives."""
         first = self.barrier(worker) + self._core.BARRIER_BYTES
         commands, results = (
-            self._core.Ring(address, _RING_BYTES, spin_ns, check) for address in (first, first + self._ring_bytes)
+            self._core.Ring(address, _RING_BYTES, spin_ns, check)
+            for address in (first, first + self._ring_bytes)
         )
         return Channel(commands, results) if front_end else Channel(results, commands)

@@ -93,7 +93,11 @@ class Group:
         return subprocess.Popen(
             [sys.executable, "-P", "-m", module, json.dumps([worker, os.getpid(), self.descriptors, seats])],
             env=os.environ
-            | {"PYTHONPATH": os.pathsep.join(_import_path()), "KP_ISA": isa.chosen(), "OPENBLAS_NUM_THREADS": "1"},
+            | {
+                "PYTHONPATH": os.pathsep.join(_import_path()),
+                "KP_ISA": isa.chosen(),
+                "OPENBLAS_NUM_THREADS": "1",
+            },
             pass_fds=self.descriptors,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -104,7 +108,9 @@ class Group:
         """Counts checks and not seconds, so that a suspended front end does not blame its workers."""
         self.check_alive()
         progress = [self._core.progress(self._control.barrier(i)) for i in range(len(self.seats))]
-        stopped = [i for i, pid in enumerate(self.pids) if psutil.Process(pid).status() == psutil.STATUS_STOPPED]
+        stopped = [
+            i for i, pid in enumerate(self.pids) if psutil.Process(pid).status() == psutil.STATUS_STOPPED
+        ]
         seen = progress, self._core.progress(self._control.host_barrier)
         stuck = seen == self._seen and (self.expect_progress or stopped)
         self._seen, self._idle_checks = seen, self._idle_checks + 1 if stuck else 0
@@ -114,7 +120,9 @@ class Group:
             self._fail(worker, f"{state} no progress for {STALL_SECONDS} seconds; load the model again")
 
     def _fail(self, worker: int, what: str) -> NoReturn:
-        raise WorkerError(f"worker {worker} (NUMA node {self.seats[worker].node}, pid {self.pids[worker]}) {what}.")
+        raise WorkerError(
+            f"worker {worker} (NUMA node {self.seats[worker].node}, pid {self.pids[worker]}) {what}."
+        )
 
 
 def _import_path() -> list[str]:

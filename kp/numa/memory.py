@@ -53,7 +53,12 @@ def attach(descriptor: int) -> NDArray[np.uint8]:
 
 class _Mapping:
     def __init__(self, address: int, size: int) -> None:
-        self.__array_interface__ = {"version": 3, "typestr": "|u1", "shape": (size,), "data": (address, False)}
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": "|u1",
+            "shape": (size,),
+            "data": (address, False),
+        }
 
 
 def bind(memory: NDArray[np.uint8], nodes: Collection[int]) -> bool:
