@@ -51,6 +51,7 @@ class Executor:
     ) -> None:
         core, worker = layout.core, layout.program.shard.worker
         self._layout, self._pages, self._own, self._host = layout, pages, segments[worker], host
+        self._segments = segments  # sums read the other workers' too, which stay mapped only while held
         self._binder = Binder(layout, checkpoint, pages, [s.ctypes.data for s in segments], host.ctypes.data)
         self._batch = core.Batch(layout.capacity.step_tokens, layout.capacity.step_outputs)
         cpus = crew.cpus[worker]
