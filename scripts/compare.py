@@ -11,7 +11,6 @@ only the rows that were run. With no --model, the table is printed from the save
 import argparse
 import json
 import os
-import random
 import re
 import shlex
 import shutil
@@ -19,65 +18,28 @@ import subprocess
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import speed_report
 from speed_report import Record, Results, Round
-from speed_rows import MODELS, ROWS, Phase, Row, Run
+from speed_rows import MODELS, ROWS, Row, Run
 
 import kp
-from kp import KpError, SamplingParams, Usage
-
-WARM_UP_TOKENS = 512  # enough to touch every expert and the largest buffers, and so pay for page faults
-TOKEN_IDS = range(2, 4096)  # within every model's vocabulary
-
-
-def decode_speed(usages: list[Usage]) -> float:
-    """Tokens a second from the last request's first token until any request ends.
-
-    Requests that are prefilled sooner decode during the others' prefill, and then end sooner too, in
-    waves a step apart. Each wave after the first is a step of the last request's outside this span.
-    """
-    start = max(usage.first_token_seconds for usage in usages)
-    ends = sorted(usage.first_token_seconds + usage.decode_seconds for usage in usages)
-    steps = usages[0].completion_tokens - 1
-    if ends[0] <= start:
-        raise KpError(f"kp did not run {len(usages)} requests at once; raise cache_tokens in --options.")
-    shortest_step = (ends[0] - start) / steps / len(usages)  # no step is quicker than one token's share
-    steps -= sum(later - earlier > shortest_step for earlier, later in pairwise(ends))
-    return len(usages) * steps / (ends[0] - start)
+from kp import KpError
+from kp.measure.speed import WARM_UP_TOKENS, Phase, measure, warm_up
+from kp.measure.speed import decode_speed as decode_speed
 
 
 def time_kp(folder: str, options: dict[str, Any], rows: list[Row]) -> dict[Row, tuple[float, float]]:
     """Each row's speed and ceiling, from one load."""
     measured = {}
     with kp.LLM(folder, **options) as llm:
-
-        def generate(lengths: list[int], steps: int) -> list[Usage]:
-            prompts = [random.choices(TOKEN_IDS, k=length) for length in lengths]
-            params = SamplingParams(max_tokens=1 + steps, temperature=1.0, ignore_eos=True)
-            usages = [completion.usage for completion in llm.generate(prompts, params)]
-            if any(usage.completion_tokens != 1 + steps for usage in usages):
-                raise KpError("the context cut an answer short; raise max_context in --options.")
-            return usages
-
         for run, its_rows in by_run(rows).items():
-            generate([min(length, WARM_UP_TOKENS) for length in run.prompts], steps=1)
-            usages = generate(list(run.prompts), run.steps)
-            limits = llm.measure_limits()
+            warm_up(llm, run.prompts)
+            speeds = measure(llm, run.prompts, run.steps).speeds
             for row in its_rows:
-                if row.phase == "prefill":
-                    speed = sum(run.prompts) / max(usage.first_token_seconds for usage in usages)
-                    context, new_tokens = 0, run.mean_prompt
-                else:
-                    speed = decode_speed(usages)
-                    context, new_tokens = run.mean_prompt + run.steps // 2, 1
-                measured[row] = (
-                    speed,
-                    llm.ceiling(limits, batch=run.batch, context=context, new_tokens=new_tokens),
-                )
+                measured[row] = speeds[row.phase].tokens_per_second, speeds[row.phase].ceiling
     return measured
 
 

@@ -61,7 +61,7 @@ def test_help_imports_no_engine() -> None:
     words = [sys.executable, "-X", "importtime", "-m", "kp", "--help"]
     done = subprocess.run(words, capture_output=True, text=True, cwd=ROOT, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert all(command in done.stdout for command in ("generate", "chat", "eval"))
+    assert all(command in done.stdout for command in ("generate", "chat", "eval", "bench", "numa-test"))
     assert "kp.cli.app" in imported
     assert not imported & {"numpy", "tokenizers", "huggingface_hub", "kp.llm"}
 
@@ -97,6 +97,14 @@ def test_every_library_option_is_a_flag() -> None:
         (["eval", "./absent", "LICENSE", "--context", "1"], "--context"),
         (["eval", "./absent", "LICENSE", "--max-context", "64"], "--max-context 64"),
         (["eval", MODEL, os.devnull], "fewer than two tokens"),
+        (["bench", "./absent", "--batch", "1,x"], "--batch is '1,x'"),
+        (["bench", "./absent", "--batch", "129"], "from 1 to 128"),
+        (["bench", MODEL, "--max-context", "64"], "raise max_context"),
+        (["plan", "absent.json"], "absent.json"),
+        (["plan", "./absent", "--nodes", "0"], "--nodes is 0"),
+        (["plan", "./absent", "--bandwidth", "nan"], "--bandwidth is nan"),
+        (["plan", MODEL, "--context", "9000"], "8,192 tokens at most"),
+        (["numa-test", "./absent", "--workers", "1"], "nothing to compare"),
     ],
 )
 def test_a_mistake_is_one_line(arguments: list[str], cause: str) -> None:
@@ -145,7 +153,8 @@ def test_a_closed_pipe_ends_generate_quietly() -> None:
 
 def test_chat_remembers_clears_and_outlives_a_full_context() -> None:
     lines = [FRANCE, "", "And of Italy?", "word " * 300, "clear", FRANCE, "quit", "Never read."]
-    flags = [*GREEDY, "--max-tokens", 8, "--max-context", 256]
+    system = "You answer questions on geography in one short sentence. " * 6  # only whole pages are reused
+    flags = [*GREEDY, "--max-tokens", 8, "--max-context", 256, "--system", system]
     answers, notes = succeed("chat", MODEL, *flags, stdin="\n".join(lines))
     first, second, after_clear = turns(notes)
     assert re.fullmatch(r"(.*Paris.*\n).*Rome.*\n\1", answers)

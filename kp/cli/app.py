@@ -7,14 +7,26 @@ from typing import cast
 
 import typer
 
+from kp.cli.bench import bench
 from kp.cli.chat import chat
 from kp.cli.eval import evaluate
 from kp.cli.generate import generate
+from kp.cli.info import info
+from kp.cli.numa_test import numa_test
 from kp.cli.options import expand_groups
 from kp.cli.output import note
+from kp.cli.plan import plan
 from kp.errors import KpError
 
-COMMANDS: dict[str, Callable[..., None]] = {"generate": generate, "chat": chat, "eval": evaluate}
+COMMANDS: dict[str, Callable[..., None]] = {
+    "generate": generate,
+    "chat": chat,
+    "eval": evaluate,
+    "bench": bench,
+    "info": info,
+    "plan": plan,
+    "numa-test": numa_test,
+}
 
 
 def run(arguments: list[str]) -> int:
@@ -27,9 +39,8 @@ def run(arguments: list[str]) -> int:
     )
     for name, command in COMMANDS.items():
         app.command(name)(expand_groups(command))
-    cast(io.TextIOWrapper, sys.stdout).reconfigure(
-        errors="replace"
-    )  # a model may say more than the locale can
+    # A model may say more than the locale can.
+    cast(io.TextIOWrapper, sys.stdout).reconfigure(errors="replace")
     try:
         return app(arguments or ["--help"], prog_name="kp", standalone_mode=False) or 0
     except typer.TyperException as error:

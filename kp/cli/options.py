@@ -7,7 +7,7 @@ A command takes a whole group by naming its dataclass as a parameter's type:
 
 import inspect
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -17,7 +17,11 @@ from kp.errors import KpError
 from kp.request import SamplingParams
 
 if TYPE_CHECKING:
+    from kp.engine.blueprint import Options
     from kp.llm import LLM
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+_MODEL_HELP = "A Hugging Face name or folder."
 
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 SystemFlag = Annotated[str | None, Option(help="The system message.")]
@@ -37,7 +41,7 @@ def _sampling(text: str, *names: str, **settings: Any) -> Any:
 class ModelOptions:
     """The arguments of `LLM`, under the same names."""
 
-    model: Annotated[str, Argument(metavar="MODEL", help="A Hugging Face name or folder.")]
+    model: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
     weights: Annotated[Literal["int8", "bf16", "fp16", "fp32"] | None, _model("The weights' format.")] = None
     workers: Annotated[int | None, _model("Worker processes; one a NUMA node is best.")] = None
     threads: Annotated[int | None, _model("Threads, over all workers.")] = None
@@ -53,6 +57,11 @@ class ModelOptions:
 
         return LLM(**asdict(self) | overrides)
 
+    def memory_options(self) -> "Options":
+        from kp.engine.blueprint import Options
+
+        return Options(**{option.name: getattr(self, option.name) for option in fields(Options)})
+
     def require_tokenizer(self) -> Path:
         """The model's folder. Refuses a model that cannot take text, before any weights are fetched."""
         from kp.checkpoint.hub import locate
@@ -61,6 +70,13 @@ class ModelOptions:
         if not (folder / "tokenizer.json").exists():
             raise KpError(f"{self.model} has no tokenizer.json, so it cannot take text; add that file.")
         return folder
+
+
+@dataclass(frozen=True)
+class DefaultModelOptions(ModelOptions):
+    """For a command whose MODEL may be left out."""
+
+    model: Annotated[str, Argument(metavar="MODEL", envvar="MODEL_PATH", help=_MODEL_HELP)] = DEFAULT_MODEL
 
 
 @dataclass(frozen=True)

@@ -2,11 +2,15 @@
 
 import json
 import sys
-from collections.abc import Generator
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
-from typing import Any
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
 
 from kp.request import Completion, Piece
+
+if TYPE_CHECKING:
+    from kp.engine.cost import Limits
 
 # C0 and C1 controls, but for tab and newline: with them, text could drive the terminal.
 _DROP_CONTROLS = dict.fromkeys({*range(0x20), *range(0x7F, 0xA0)} - {ord("\t"), ord("\n")})
@@ -19,6 +23,28 @@ def write(text: str, end: str = "\n") -> None:
 
 def write_json(result: Any) -> None:
     write(json.dumps(result, allow_nan=False))
+
+
+def write_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """The first column is set to the left and the others to the right."""
+    lines = [header, *([str(cell) for cell in row] for row in rows)]
+    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
+    for name, *cells in lines:
+        write("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip())
+
+
+def format_cpus(cpus: Iterable[int]) -> str:
+    """As the kernel lists them: 0-3,8."""
+    groups = groupby(enumerate(sorted(set(cpus))), lambda pair: pair[1] - pair[0])
+    runs = ([cpu for _, cpu in group] for _, group in groups)
+    return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
+
+
+def format_limits(limits: "Limits") -> str:
+    return (
+        f"{limits.bytes_per_second / 1e9:,.1f} GB/s from memory; {limits.int8_ops / 1e9:,.0f} Gop/s in int8, "
+        f"{limits.bf16_ops / 1e9:,.0f} in bf16, {limits.float_ops / 1e9:,.0f} in fp32"
+    )
 
 
 def note(text: str) -> None:

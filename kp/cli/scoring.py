@@ -13,6 +13,7 @@ from rich.progress import track
 
 from kp.cli.options import ModelOptions
 from kp.errors import KpError, format_bytes
+from kp.measure.agreement import divergence, log_softmax
 
 if TYPE_CHECKING:
     from kp.llm import LLM
@@ -42,12 +43,12 @@ def score(model: ModelOptions, reference: str | None, windows: list[Window]) -> 
             spill.seek(0)
         with model.load() as llm:
             for logits, target in _predictions(llm, windows, "Scoring"):
-                ours = _log_softmax(logits)
+                ours = log_softmax(logits)
                 losses.append(-ours[target])
                 if reference:
-                    theirs = _log_softmax(np.frombuffer(spill.read(logits.nbytes), np.float32))
+                    theirs = log_softmax(np.frombuffer(spill.read(logits.nbytes), np.float32))
                     reference_losses.append(-theirs[target])
-                    divergences.append((np.exp(theirs) * (theirs - ours)).sum())
+                    divergences.append(divergence(theirs, ours))
                     agreements.append(theirs.argmax() == ours.argmax())
 
     result: dict[str, float] = {"tokens": len(losses), "perplexity": float(np.exp(np.mean(losses)))}
@@ -84,10 +85,3 @@ def _predictions(llm: "LLM", windows: list[Window], label: str) -> Iterator[tupl
         if not np.isfinite(logits).all():
             raise KpError("the model's logits are not finite; check the checkpoint, or try other --weights.")
         yield from zip(logits, window.targets, strict=True)
-
-
-def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64)
-    shifted -= shifted.max()
-    shifted -= np.log(np.exp(shifted).sum())
-    return shifted

@@ -29,6 +29,11 @@ class Limits:
     bf16_ops: float  # attention's, on a bf16 cache
     float_ops: float
 
+    @classmethod
+    def described(cls, bytes_per_second: float, int8_ops: float) -> "Limits":
+        """For a CPU whose vectors hold half as many bf16 values as bytes, and a quarter as many floats."""
+        return cls(bytes_per_second, int8_ops, int8_ops / 2, int8_ops / 4)
+
     def ops(self, format: Format) -> float:
         return {"int8": self.int8_ops, "bf16": self.bf16_ops}.get(format, self.float_ops)
 
@@ -39,6 +44,11 @@ class Load(NamedTuple):
     batch: int
     context: int
     new_tokens: int
+
+    def rows(self, op: Op) -> int:
+        if op.only is (Only.ABSORBED if self.new_tokens >= EXPAND_FROM else Only.EXPANDED):
+            return 0
+        return self.batch * (self.new_tokens if op.rows is Rows.TOKENS else 1)
 
 
 class Cost(NamedTuple):
@@ -83,14 +93,15 @@ def measure_limits(cpus: Sequence[int]) -> Limits:
         return Limits(*np.sum(list(pool.map(probe, cpus)), axis=0).tolist())
 
 
+def costed_ops(layout: Layout, load: Load) -> list[Op]:
+    """The products and attention ops that a step runs: the same sequence in every layout of a model."""
+    return [op for op in layout.ops if op.kind in ("matmul", "attend") and load.rows(op)]
+
+
 def costs(layout: Layout, limits: Limits, load: Load) -> list[Cost]:
-    """The least time of each product and attention op. `layout` is the whole model's, on one worker."""
-    expanded = load.new_tokens >= EXPAND_FROM
-    skipped = Only.ABSORBED if expanded else Only.EXPANDED
-    ops = [op for op in layout.ops if op.only is not skipped]
-    return [_product(layout, op, limits, load) for op in ops if op.kind == "matmul"] + [
-        _attention(layout, op, limits, load) for op in ops if op.kind == "attend"
-    ]
+    """The least time of each of `costed_ops`. `layout` is the whole model's, on one worker."""
+    kinds = {"matmul": _product, "attend": _attention}
+    return [kinds[op.kind](layout, op, limits, load) for op in costed_ops(layout, load)]
 
 
 def ceiling(layout: Layout, limits: Limits, load: Load) -> float:
@@ -98,19 +109,40 @@ def ceiling(layout: Layout, limits: Limits, load: Load) -> float:
     return load.batch * load.new_tokens / sum(max(cost) for cost in costs(layout, limits, load))
 
 
+def weight_bytes_read(layout: Layout, load: Load) -> float:
+    """By a step's products."""
+    return sum(_bytes_read(layout, op, load) for op in costed_ops(layout, load) if op.kind == "matmul")
+
+
+def expert_values(op: Op) -> list[int]:
+    """How many weights a product holds of each expert. Without routing, each matrix or pair counts as one."""
+    values = [outputs * width for outputs, width in op.reads["weight"].sizes]
+    return [2 * gate for gate in values[::2]] if op.reads["finish"] == "gated" else values
+
+
+def top_k(op: Op) -> int:
+    """How many experts a row of this op visits; 0 if it is not routed."""
+    return choices.width // 2 if (choices := op.reads.get("choices")) else 0
+
+
 def _values(weight: Weight) -> int:
     return sum(outputs * width for outputs, width in weight.sizes)
 
 
+def _chance(op: Op) -> float:
+    """That a row uses a given matrix, if routing is uniform."""
+    return top_k(op) / len(expert_values(op)) if top_k(op) else 1
+
+
+def _bytes_read(layout: Layout, op: Op, load: Load) -> float:
+    return layout.weight_bytes(op.reads["weight"]) * (1 - (1 - _chance(op)) ** load.rows(op))
+
+
 def _product(layout: Layout, op: Op, limits: Limits, load: Load) -> Cost:
-    weight, choices = op.reads["weight"], op.reads.get("choices")
-    rows = load.batch * (load.new_tokens if op.rows is Rows.TOKENS else 1)
-    experts = len(weight.sizes) // (2 if op.reads["finish"] == "gated" else 1)
-    chosen = choices.width // 2 / experts if choices else 1  # if routing is uniform
-    read = layout.weight_bytes(weight) * (1 - (1 - chosen) ** rows)
-    return Cost(
-        read / limits.bytes_per_second, 2 * rows * chosen * _values(weight) / limits.ops(weight.format)
-    )
+    weight = op.reads["weight"]
+    operations = 2 * load.rows(op) * _chance(op) * _values(weight)
+    seconds = _bytes_read(layout, op, load) / limits.bytes_per_second
+    return Cost(seconds, operations / limits.ops(weight.format))
 
 
 def _attention(layout: Layout, op: Op, limits: Limits, load: Load) -> Cost:

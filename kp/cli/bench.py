@@ -1,0 +1,99 @@
+"""`kp bench`: prefill and decode speed."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+from kp.cli.options import JsonFlag, ModelOptions
+from kp.cli.output import format_limits, note, write, write_json, write_table
+from kp.errors import KpError, format_bytes
+
+if TYPE_CHECKING:
+    from kp.measure.speed import Round
+
+_SPARE_TOKENS = 128  # for each request: the rest of its last page, and the page that the scheduler keeps free
+
+
+def bench(
+    model: ModelOptions,
+    prompt: Annotated[int, Option(min=1, help="Tokens in each prompt.")] = 512,
+    generate: Annotated[int, Option(min=1, help="Tokens to decode for each request.")] = 64,
+    batch: Annotated[
+        list[str] | None, Option(metavar="N,...", show_default="1", help="Requests at once; repeatable.")
+    ] = None,
+    rounds: Annotated[int, Option(min=1, help="Runs to take the median of.")] = 3,
+    profile: Annotated[bool, Option("--profile", help="Also give the time of each kind of op.")] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Measure prefill and decode speed on random tokens, none of them prefilled from the prefix cache."""
+    from kp.measure.memory import pss_bytes
+    from kp.measure.speed import measure, medians, warm_up
+
+    sizes = _batch_sizes(batch or ["1"])
+    apart = profile or max(sizes) > 1
+    needed = max(max(sizes) * (prompt + generate + _SPARE_TOKENS), model.max_context or 0)
+    results = {}
+    with model.load(prefix_cache=apart, cache_tokens=model.cache_tokens or needed) as llm:
+        for size in sizes:
+            note(f"Timing batch {size}...")
+            warm_up(llm, [prompt] * size)
+            results[size] = medians([measure(llm, [prompt] * size, generate, apart) for _ in range(rounds)])
+        blueprint, memory_bytes = llm.host.blueprint, sum(pss_bytes(llm))
+
+    weights, workers = blueprint.design.weights, len(blueprint.seats)
+    threads = sum(len(seat.cpus) for seat in blueprint.seats)
+    if as_json:
+        runs = [
+            {"batch": size, "limits": asdict(result.limits)}
+            | {phase: asdict(speed) for phase, speed in result.speeds.items()}
+            | ({"profile": result.profiles} if profile else {})
+            for size, result in results.items()
+        ]
+        setting = {"model": model.model, "weights": weights, "workers": workers, "threads": threads}
+        work = {"prompt": prompt, "generate": generate, "rounds": rounds}
+        write_json(setting | work | {"memory_bytes": memory_bytes, "runs": runs})
+        return
+    write(f"{model.model} in {weights}: workers {workers}, threads {threads}, {format_bytes(memory_bytes)}")
+    write(f"Limits: {format_limits(medians([*results.values()]).limits)}\n")
+    _write_speeds(results, {"prefill": prompt, "decode": generate})
+    for size, result in results.items() if profile else ():
+        _write_profiles(size, result)
+
+
+def _batch_sizes(flags: list[str]) -> list[int]:
+    from kp.engine.blueprint import STEP_OUTPUTS
+
+    words = [word.strip() for word in ",".join(flags).split(",")]
+    if not all(word in map(str, range(1, STEP_OUTPUTS + 1)) for word in words):
+        raise KpError(f"--batch is {','.join(flags)!r}; give numbers from 1 to {STEP_OUTPUTS}, such as 1,32.")
+    return list(dict.fromkeys(map(int, words)))
+
+
+def _write_speeds(results: dict[int, "Round"], tokens: dict[str, int]) -> None:
+    write_table(
+        ["work", "batch", "tokens/s", "ceiling", "share", "weights read"],
+        (
+            [
+                f"{phase} {tokens[phase]}",
+                size,
+                f"{speed.tokens_per_second:,.1f}",
+                f"{speed.ceiling:,.1f}",
+                f"{speed.share_of_ceiling:.0%}",
+                f"{speed.weight_bytes_per_second / 1e9:,.1f} GB/s" if phase == "decode" else "",
+            ]
+            for size, result in results.items()
+            for phase, speed in result.speeds.items()
+        ),
+    )
+
+
+def _write_profiles(size: int, result: "Round") -> None:
+    for phase, seconds in result.profiles.items():
+        total = sum(seconds.values())
+        ranked = [*sorted(seconds.items(), key=lambda item: -item[1]), ("total", total)]
+        write("")
+        write_table(
+            [f"{phase}, batch {size}", "ms a step" if phase == "decode" else "ms", "share"],
+            ([op, f"{spent * 1e3:,.3f}", f"{spent / total:.1%}"] for op, spent in ranked),
+        )

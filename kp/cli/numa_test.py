@@ -1,0 +1,92 @@
+"""`kp numa-test`: several workers, checked against one."""
+
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+from kp.cli.options import DefaultModelOptions, JsonFlag
+from kp.cli.output import format_cpus, note, write, write_json, write_table
+from kp.errors import KpError, format_bytes
+
+if TYPE_CHECKING:
+    from kp.llm import LLM
+
+
+def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
+    """Check several workers against one: by default one a node and at least two, in fp32 if that fits."""
+    from kp.checkpoint.config import Config
+    from kp.checkpoint.hub import locate
+    from kp.measure import agreement
+    from kp.numa.topology import Topology
+
+    topology = Topology.read()
+    count = max(2, len(topology.nodes)) if model.workers is None else model.workers
+    if count < 2:
+        raise KpError(f"--workers is {count}, which leaves nothing to compare; give 2 or more.")
+    plans = [topology.seats(workers, model.threads) for workers in (1, count)]
+    cache_tokens = model.cache_tokens or max(agreement.CACHE_TOKENS, model.max_context or 0)
+    model = replace(model, cache_tokens=cache_tokens, prefix_cache=False)
+    config = Config.load(locate(model.model))
+    if not model.weights and agreement.fits_in_fp32(config, model.memory_options(), topology, plans):
+        model = replace(model, weights="fp32")
+
+    note("Running one worker...")
+    with model.load(workers=1) as llm:
+        reference = agreement.ask(llm)
+    note(f"Running {count} workers...")
+    with model.load(workers=count) as llm:
+        answers, workers, design = agreement.ask(llm), _workers(llm), llm.host.blueprint.design
+    checks = agreement.compare(reference, answers, exact=design.weights == design.capacity.kv == "fp32")
+    passed, simulated = all(check.passed for check in checks), count > len(topology.nodes)
+
+    if as_json:
+        setting = {"model": model.model, "weights": design.weights, "placement": design.placement}
+        verdict = {"checks": [*map(asdict, checks)], "passed": passed}
+        write_json(setting | {"simulated": simulated, "workers": workers} | verdict)
+    else:
+        write(f"{model.model} in {design.weights}: {count} workers against one")
+        if simulated:
+            write("The nodes are simulated: there are more workers than this machine has NUMA nodes.")
+        _write_workers(workers)
+        for check in checks:
+            write(
+                f"{check.phase}, {check.tokens} tokens: {check.measure} {check.value:.2g}, "
+                f"bound {check.bound:g}: {'ok' if check.passed else 'MISMATCH'}"
+            )
+    if not passed:
+        raise KpError(f"{count} workers disagree with one; use --workers 1, and report this with `kp info`.")
+
+
+def _workers(llm: "LLM") -> list[dict[str, Any]]:
+    from kp.measure.memory import pss_bytes
+
+    blueprint = llm.host.blueprint
+    facts = zip(blueprint.seats, llm.host.loaded, blueprint.footprints(), pss_bytes(llm)[1:], strict=True)
+    return [
+        asdict(seat) | asdict(loaded) | {"planned_bytes": footprint.total, "pss_bytes": pss}
+        for seat, loaded, footprint, pss in facts
+    ]
+
+
+def _write_workers(workers: list[dict[str, Any]]) -> None:
+    def placement(pages: dict[int, int]) -> str:
+        shares = (
+            f"{count / sum(pages.values()):.0%} on node {node}" for node, count in sorted(pages.items())
+        )
+        return ", ".join(shares) or "unknown"
+
+    write("")
+    write_table(
+        ["worker", "node", "CPUs", "planned", "measured", "placed by", "pages"],
+        (
+            [
+                index,
+                worker["node"],
+                format_cpus(worker["cpus"]),
+                *map(format_bytes, (worker["planned_bytes"], worker["pss_bytes"])),
+                "binding" if worker["bound"] else "first touch",
+                placement(worker["page_nodes"]),
+            ]
+            for index, worker in enumerate(workers)
+        ),
+    )
+    write("")

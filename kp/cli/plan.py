@@ -1,0 +1,180 @@
+"""`kp plan`: whether a model fits a machine, where its parts go, and how fast it will run."""
+
+from dataclasses import asdict, astuple, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from kp.cli.options import JsonFlag, ModelOptions
+from kp.cli.output import format_limits, write, write_json, write_table
+from kp.errors import KpError, format_bytes
+from kp.request import check_number
+
+if TYPE_CHECKING:
+    from kp.checkpoint.config import Config
+    from kp.engine.blueprint import Blueprint
+    from kp.engine.cost import Limits
+    from kp.numa.topology import Seat, Topology
+
+# About one socket of a current server.
+_NODES, _CORES, _MEMORY_GIB, _BANDWIDTH_GB, _INT8_GOPS = 1, 32, 256, 200, 300
+
+
+def _machine(text: str, default: int) -> Any:
+    panel = "Another machine (with none of these, this one is measured)"
+    return Option(help=text, show_default=str(default), rich_help_panel=panel)
+
+
+@dataclass(frozen=True)
+class MachineOptions:
+    nodes: Annotated[int | None, _machine("NUMA nodes.", _NODES)] = None
+    cores: Annotated[int | None, _machine("Physical cores of a node.", _CORES)] = None
+    memory: Annotated[float | None, _machine("GiB of a node.", _MEMORY_GIB)] = None
+    bandwidth: Annotated[float | None, _machine("GB/s that a node reads.", _BANDWIDTH_GB)] = None
+    int8_rate: Annotated[float | None, _machine("Gop/s of a core in int8.", _INT8_GOPS)] = None
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            if value is not None:
+                whole = isinstance(value, int)
+                check_number(f"--{name.replace('_', '-')}", value, type(value), 1 if whole else 0.001, 10**6)
+
+    @property
+    def described(self) -> bool:
+        return any(astuple(self))
+
+    def topology(self) -> "Topology":
+        from kp.numa.topology import Topology
+
+        if not self.described:
+            return Topology.read()
+        size_bytes = int((self.memory or _MEMORY_GIB) * 2**30)
+        return Topology.described(self.nodes or _NODES, self.cores or _CORES, size_bytes)
+
+    def limits(self, seats: "list[Seat]") -> "Limits":
+        from kp.engine.cost import Limits, measure_limits
+
+        cpus, nodes = {cpu for seat in seats for cpu in seat.cpus}, {seat.node for seat in seats}
+        if not self.described:
+            return measure_limits([*cpus])
+        bandwidth, rate = self.bandwidth or _BANDWIDTH_GB, self.int8_rate or _INT8_GOPS
+        return Limits.described(len(nodes) * bandwidth * 1e9, len(cpus) * rate * 1e9)
+
+
+def plan(
+    model: ModelOptions,
+    machine: MachineOptions,
+    batch: Annotated[int, Option(min=1, help="Requests that decode at once.")] = 1,
+    context: Annotated[int, Option(min=1, help="Tokens that each of them has cached.")] = 512,
+    prompt: Annotated[int, Option(min=1, help="Tokens in the prompt to prefill.")] = 512,
+    as_json: JsonFlag = False,
+) -> None:
+    """Say whether a model fits, where each part goes, and how fast it will be. MODEL may be a config.json."""
+    from kp.engine import forecast
+    from kp.engine.blueprint import Blueprint
+
+    folder, config = _read_config(model.model)
+    longest = model.max_context or config.size("max_position_embeddings")
+    if max(context, prompt) > longest:
+        raise KpError(
+            f"a request holds {longest:,} tokens at most; give a --context and a --prompt within that."
+        )
+    topology = machine.topology()
+    seats = topology.seats(model.workers, model.threads)
+    wide = config.text("dtype", config.text("torch_dtype", "")) == "float32"
+    blueprint = Blueprint(config, model.memory_options(), topology, seats, "fp32" if wide else "bf16")
+    limits = machine.limits(seats)
+    report = {
+        "model": model.model,
+        "described": machine.described,
+        **_memory(blueprint, forecast.front_end_bytes(folder)),
+        "limits": asdict(limits),
+        "prompt": prompt,
+        "batch": batch,
+        "context": context,
+        "prefill_tokens_per_second": forecast.prefill_speed(blueprint, limits, prompt),
+        "decode_tokens_per_second": forecast.decode_speed(blueprint, limits, batch, context),
+    }
+    if as_json:
+        write_json(report)
+    else:
+        _write(report, topology, limits)
+
+
+def _read_config(model: str) -> tuple[Path, "Config"]:
+    from kp.checkpoint.config import Config
+    from kp.checkpoint.files import read_json
+    from kp.checkpoint.hub import locate
+
+    if (path := Path(model).expanduser()).suffix == ".json" and not path.is_dir():
+        return path.parent, Config(read_json(path), source=str(path))
+    folder = locate(model)
+    return folder, Config.load(folder)
+
+
+def _memory(blueprint: "Blueprint", front_end_bytes: int) -> dict[str, Any]:
+    from kp.engine.forecast import holding
+
+    footprints, design = blueprint.footprints(), blueprint.design
+    spare = blueprint.topology.spare_bytes(blueprint.seats, [footprint.total for footprint in footprints])
+    return {
+        "weights": design.weights,
+        "kv": design.capacity.kv,
+        "placement": design.placement,
+        "fits": spare >= 0,
+        "shortfall_bytes_per_worker": max(-spare, 0),
+        "workers": [
+            {"node": seat.node, "threads": len(seat.cpus), **asdict(holding(layout))}
+            | {
+                f"{part}_bytes": size
+                for part, size in (asdict(footprint) | {"total": footprint.total}).items()
+            }
+            for seat, layout, footprint in zip(blueprint.seats, blueprint.layouts, footprints, strict=True)
+        ],
+        "front_end_bytes": front_end_bytes,
+        "total_bytes": front_end_bytes + sum(footprint.total for footprint in footprints),
+        "cache_tokens": blueprint.pages * blueprint.page_tokens,
+        "room_tokens": blueprint.room_tokens(),
+    }
+
+
+def _write(report: dict[str, Any], topology: "Topology", limits: "Limits") -> None:
+    nodes = topology.nodes
+    write("{model}: weights in {weights}, cache in {kv}".format_map(report))
+    write(
+        f"{'Described' if report['described'] else 'This'} machine: nodes {len(nodes)}, "
+        f"cores {sum(len(node.cores) for node in nodes)}, "
+        f"{format_bytes(sum(node.available_bytes for node in nodes))} available"
+    )
+    write(f"Limits: {format_limits(limits)}\n")
+    parts = ["weights", "cache", "working", "total"]
+    write_table(
+        ["worker", "node", "threads", "heads", "experts", "slice width", *parts],
+        (
+            [
+                index,
+                worker["node"],
+                worker["threads"],
+                "shared" if worker["heads"] is None else worker["heads"],
+                worker["experts"] or "-",
+                "/".join(map(str, worker["slice_widths"])) or "-",
+                *(format_bytes(worker[f"{part}_bytes"]) for part in parts),
+            ]
+            for index, worker in enumerate(report["workers"])
+        ),
+    )
+    total, front_end, short = (
+        format_bytes(report[key]) for key in ("total_bytes", "front_end_bytes", "shortfall_bytes_per_worker")
+    )
+    write(f"\nMemory: {total}, of which the front end takes {front_end}")
+    if report["fits"]:
+        write("It fits.")
+    else:
+        write(f"It does not fit: a worker lacks {short}. Add memory or nodes, or choose smaller --weights.")
+    write("Cache: {cache_tokens:,} tokens, with room for {room_tokens:,}".format_map(report))
+    if (needed := report["batch"] * report["context"]) > report["cache_tokens"]:
+        write(f"To run at once, this batch needs --cache-tokens {needed} or more.")
+    write("Prefill of {prompt:,} tokens: about {prefill_tokens_per_second:,.1f} tokens/s".format_map(report))
+    decode = "Decode at batch {batch}, context {context:,}: about {decode_tokens_per_second:,.1f} tokens/s"
+    write(decode.format_map(report))
