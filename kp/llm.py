@@ -192,7 +192,8 @@ class LLM:
             on_text(text.push(token))
             return text.stopped
 
-        return Generation(tokens, params, self._ending(params), self.max_context, text and on_token, on_end)
+        watch = on_token if text else None
+        return Generation(tokens, params, self._ending(params), self.max_context, watch, on_end)
 
     def _wait(self, sequences: Sequence[Running], ends: "SimpleQueue[None]") -> None:
         try:

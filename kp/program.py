@@ -231,7 +231,7 @@ class Program:
         self.emit("matmul", label, out, only, x=x, weight=weight, finish="store", factor=1.0)
 
     def partial(self, residual: Tensor) -> Tensor:
-        """Where this worker adds its part of a sum, until `reduce`. One worker adds to the residual itself."""
+        """Where this worker adds its part of a sum, until `reduce`. A lone one adds to the residual."""
         if self.shard.workers == 1:
             self._started.add(residual.buffer)
             return residual

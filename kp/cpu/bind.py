@@ -39,7 +39,7 @@ class Binder:
         return (self._host if place.on_host else self._workers[worker]) + place.offset
 
     def _arguments(self, op: Op) -> dict[str, Any]:
-        given = {name: value for name, value in (op.reads | op.writes).items() if value is not None}
+        given: dict[str, Any] = {k: value for k, value in (op.reads | op.writes).items() if value is not None}
         bound = _DEFAULTS | dict.fromkeys(_VIEWS, _NO_VIEW) | {"bias": 0}
         bound |= {name: self._bind(value) for name, value in given.items()}
         if op.kind == "matmul":

@@ -38,7 +38,7 @@ class PagePool:
         return found
 
     def finish(self, page: int, prefix: int, tokens: bytes) -> int:
-        """Offer a full page for reuse, unless an equal one is on offer. Returns the longer prefix's identity."""
+        """Offer a full page for reuse, unless its equal is on offer. Returns the longer prefix's identity."""
         key = prefix, tokens
         if key not in self._finished:
             self._finished[key] = page, next(self._identities)

@@ -47,9 +47,9 @@ class Scheduler:
         tokens, outputs = self._step_tokens, self._step_outputs
         # Those with one token to go come first, so that prompts never hold up an answer.
         queue = deque(sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1))
-        while tokens and outputs and (sequence := queue.popleft() if queue else self._admit()):
-            chunk = self._cut(sequence, tokens, outputs)
-            work.append(Work(sequence, chunk))
+        while tokens and outputs and (chosen := queue.popleft() if queue else self._admit()):
+            chunk = self._cut(chosen, tokens, outputs)
+            work.append(Work(chosen, chunk))
             tokens -= len(chunk.tokens) // 4
             outputs -= chunk.outputs
         return sorted(work, key=lambda item: item.chunk.expanded)

@@ -117,7 +117,7 @@ class LatentAttention:
         joined = p.new(len(mine) * self.value_width, rows)
         out = joined.split(self.value_width)
 
-        # Absorbed: queries move to the latent's space, where the host's threads attend with all heads at once.
+        # Absorbed: queries move to the latent's space, where the host attends with all heads at once.
         width = stored.cache.key_width
         absorbed = p.new(self.heads * width, rows, Home.HOST).split(width)
         latents = absorbed.columns(0, self.rank)
@@ -138,7 +138,7 @@ class LatentAttention:
         return p.linear("q_b", x, [block for head in heads for block in self._halved(head)])
 
     def _halved(self, block: Block) -> list[Block]:
-        """Reorder the rotary outputs at a block's end from adjacent pairs to two halves. Scores stay the same."""
+        """Reorder a block's last, rotary outputs from adjacent pairs to two halves. Scores are unchanged."""
         if not self.interleaved:
             return [block]
         end = len(block.rows)
