@@ -47,7 +47,8 @@ KP_INLINE vf v_dot_bf16(vf sum, vi a, vi b) { __builtin_trap(); }
 KP_INLINE void v_store_bf16(void *p, vf v) {
     typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
     vu bits = (vu)v;
-    *(halves *)p = __builtin_convertvector((bits + 0x7fff + ((bits >> 16) & 1)) >> 16, halves);
+    bits = (bits + 0x7fff + ((bits >> 16) & 1)) | (vu)(v != v); /* or the carry turns some NaNs into zero */
+    *(halves *)p = __builtin_convertvector(bits >> 16, halves);
 }
 #endif
 
