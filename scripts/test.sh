@@ -11,3 +11,13 @@ find kp \( -name '*.pyx' -o -name '*.pxi' \) -exec cython-lint {} +
 mypy
 mypy scripts
 pytest "$@"
+
+# Without arguments, the kernels' tests run again under AddressSanitizer, on the best instruction set.
+if (($# == 0)); then
+  best=$(python -c 'from kp import isa; print(isa.available()[0])')
+  trap 'rm -f kp/_kernels_*_checked.*.so' EXIT # setup.sh would take it for a change to the core
+  export KP_CHECKED=1
+  KP_BUILD_ISAS=$best python setup.py --quiet build_ext --inplace --build-lib build/checked
+  # An abort would lose a report that pytest had captured by descriptor.
+  LD_PRELOAD=$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 pytest --capture=sys tests/kernels
+fi
