@@ -91,6 +91,7 @@ class Weight:
     format: Format
     sizes: Sequence[tuple[int, int]]
     blocks: Callable[[int], Sequence[Block]]
+    balance: Block | None = None  # see Program.balance
 
 
 @dataclass(frozen=True, eq=False)
@@ -169,6 +170,7 @@ class Program:
     ops: list[Op] = field(default_factory=list)
     results: dict[str, Tensor] = field(default_factory=dict)  # what is read after the step
     _angles: dict[tuple[Rotary, Rows], Tensor] = field(default_factory=dict)
+    _balances: dict[Buffer, Block] = field(default_factory=dict)
     _started: set[Buffer] = field(default_factory=set)  # partial sums that hold something
 
     def new(self, width: int, rows: Rows, home: Home = Home.LOCAL, per_row: int = 1) -> Tensor:
@@ -188,6 +190,16 @@ class Program:
         """RMS norm, as the input of products."""
         return self.emit("norm", "norm", self.new(x.width, x.buffer.rows), x=x, gain=gain, epsilon=epsilon)
 
+    def balance(self, x: Tensor, by: Block) -> None:
+        """Even out x, the norm just emitted, before it is rounded to integers.
+
+        A trained matrix has small columns where its input has outliers. Those inputs are scaled down
+        through the norm's gain, and the columns of every matrix that reads x are scaled up to match.
+        """
+        if self.format == "int8":
+            assert self.ops[-1].out is x
+            self.ops[-1].reads["balance"] = self._balances[x.buffer] = by
+
     def outputs_of(self, x: Tensor) -> Tensor:
         """The rows of x whose logits are wanted."""
         out = self.new(x.width, Rows.OUTPUTS, x.buffer.home)
@@ -202,7 +214,7 @@ class Program:
 
     def linear(self, label: str, x: Tensor, blocks: Sequence[Block]) -> Tensor:
         """x times the stacked blocks, for this worker alone."""
-        weight = self.weight([blocks])
+        weight = replace(self.weight([blocks]), balance=self._balances.get(x.buffer))
         out = self.new(weight.sizes[0][0], x.buffer.rows)
         return self.emit("matmul", label, out, x=x, weight=weight, finish="store", factor=1.0)
 
@@ -221,10 +233,9 @@ class Program:
         for block in blocks:
             held.append(block.take_rows(max(part.start - passed, 0), max(part.stop - passed, 0)))
             passed += len(block.rows)
+        weight = replace(self.weight([held], format), balance=self._balances.get(x.buffer))
         mine = out.columns(part.start, part.stop)
-        self.emit(
-            "matmul", label, mine, x=x, weight=self.weight([held], format), finish="store", factor=factor
-        )
+        self.emit("matmul", label, mine, x=x, weight=weight, finish="store", factor=factor)
         return out
 
     def per_head(self, label: str, x: Tensor, weight: Weight, out: Tensor, only: Only) -> None:

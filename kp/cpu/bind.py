@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.layout import Layout, Place, round_up, stride_bytes
-from kp.cpu.load import read_floats
+from kp.cpu.load import column_scales, read_floats
 from kp.cpu.passes import kernel_format
 from kp.program import Block, Cache, Only, Op, Table, Tensor, Weight
 
@@ -41,7 +41,7 @@ class Binder:
     def _arguments(self, op: Op) -> dict[str, Any]:
         given: dict[str, Any] = {k: value for k, value in (op.reads | op.writes).items() if value is not None}
         bound = _DEFAULTS | dict.fromkeys(_VIEWS, _NO_VIEW) | {"bias": 0}
-        bound |= {name: self._bind(value) for name, value in given.items()}
+        bound |= {name: self._bind(value) for name, value in given.items() if name != "balance"}
         if op.kind == "matmul":
             weight = given["weight"]
             bound["matrices"], bound["format"] = bound["weight"], kernel_format(self._core, weight.format)
@@ -55,6 +55,9 @@ class Binder:
         elif op.kind == "reduce":
             views = [self._view(given["parts"], worker) for worker in range(len(self._workers))]
             bound["parts"] = self._keep(np.array([list(view.values()) for view in views], np.int64))
+        elif "balance" in given:
+            gain = read_floats(self._checkpoint, given["gain"])
+            bound["gain"] = self._keep(gain / column_scales(self._checkpoint, given["balance"]))
         elif op.kind == "angles":
             bound["frequencies"] = self._keep(np.array(given["frequencies"], np.float64))
         elif op.kind == "embed":

@@ -21,6 +21,7 @@ DTYPES: dict[Format, np.dtype[Any]] = {
 }
 FORMATS = {dtype: format for format, dtype in DTYPES.items()}
 _JOB_VALUES = 4 << 20  # bounds how much of the files each thread holds in memory
+_BALANCE_ROWS = 256
 
 Job = Callable[[], None]
 Memory = NDArray[np.uint8]
@@ -45,6 +46,18 @@ def read_floats(checkpoint: Checkpoint, block: Block) -> NDArray[np.float32]:
     return np.ascontiguousarray(floats.T if block.transposed else floats)
 
 
+def column_scales(checkpoint: Checkpoint, block: Block) -> NDArray[np.float32]:
+    """What Program.balance multiplies columns by, from a sample of the block's rows.
+
+    The error is least with the power -1/2 of a column's size if inputs are unrelated to it, and -1 if
+    they are its inverse. The bounds keep a dead column from coarsening the other matrices.
+    """
+    sample = read_floats(checkpoint, block.take_rows(0, _BALANCE_ROWS)).astype(np.float64)
+    sizes = np.sqrt(np.nan_to_num(sample**2, posinf=0).mean(axis=0)) + 1e-30
+    scales: NDArray[np.float32] = np.clip((sizes / np.median(sizes)) ** -0.75, 0.5, 4).astype(np.float32)
+    return scales
+
+
 def jobs(checkpoint: Checkpoint, layout: Layout, own: Memory, host: Memory) -> Iterator[Job]:
     """This worker's weights, and its share of the host's tables."""
     for table in layout.tables:
@@ -53,13 +66,13 @@ def jobs(checkpoint: Checkpoint, layout: Layout, own: Memory, host: Memory) -> I
             yield partial(_copy_table, checkpoint, layout, table, piece, host)
     for weight in layout.weights:
         address = own.ctypes.data + layout.places[weight].offset
+        columns = column_scales(checkpoint, weight.balance) if weight.balance else None
+        pack = partial(_pack, layout.core, checkpoint, weight.format, columns)
         for index, size in enumerate(weight.sizes):
             first = 0
             for block in weight.blocks(index) if all(size) else ():
                 for piece in _pieces(block):
-                    yield partial(
-                        _pack, layout.core, checkpoint, piece, weight.format, address, size[0], first
-                    )
+                    yield partial(pack, piece, address, size[0], first)
                     first += piece.size[0]
             address += layout.matrix_bytes(weight.format, size)
 
@@ -83,7 +96,14 @@ def _copy_table(checkpoint: Checkpoint, layout: Layout, table: Table, piece: Blo
 
 
 def _pack(
-    core: Any, checkpoint: Checkpoint, piece: Block, format: Format, address: int, outputs: int, first: int
+    core: Any,
+    checkpoint: Checkpoint,
+    format: Format,
+    columns: NDArray[np.float32] | None,
+    piece: Block,
+    address: int,
+    outputs: int,
+    first: int,
 ) -> None:
     with checkpoint.rows(piece.tensor, piece.rows[0], piece.rows[-1] + 1) as (values, scales):
         values = _cut(values, piece)
@@ -103,5 +123,5 @@ def _pack(
             values.ctypes.data,
             values.strides[0],
             *values.shape,
-            0 if scales is None else scales.ctypes.data,
+            *(0 if vector is None else vector.ctypes.data for vector in (scales, columns)),
         )

@@ -47,16 +47,17 @@ def pack_rows(
     isize count,
     isize width,
     uintptr_t source_scales,
+    uintptr_t column_scales=0,
 ):
     """Pack `count` source rows as outputs first, first + 1, ... of a zeroed matrix.
 
-    source_scales is 0 or a float for each row. FP16 is packed only from FP16. Threads may pack
-    different rows of one matrix at once.
+    The scales are 0, or a float for each row and each column. FP16 is packed only from FP16, unscaled.
+    Threads may pack different rows of one matrix at once.
     """
     cdef Matrix matrix = Matrix(address, outputs, round_up(width, DEPTH_UNIT))
     cdef float* x = <float*>calloc(matrix.depth, sizeof(float))
     cdef const char* row
-    cdef isize i
+    cdef isize i, k
     if x == NULL:
         raise MemoryError
     with nogil:
@@ -67,6 +68,8 @@ def pack_rows(
             else:
                 widen(source_format, row, x, width, (<float*>source_scales)[i] if source_scales else 1)
                 fill(x, width, matrix.depth, 0)
+                for k in range(width if column_scales else 0):
+                    x[k] *= (<float*>column_scales)[k]
                 if format == INT8:
                     scales_of(&matrix)[first + i] = quantize_weights(x, matrix.depth)
                 elif format == BF16:

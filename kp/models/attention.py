@@ -49,6 +49,7 @@ class GroupedAttention:
         self.output = weights.weight("o_proj", hidden, self.heads * self.width)
 
     def store(self, p: Program, x: Tensor) -> Stored:
+        p.balance(x, self.value)  # of the three, the one whose rounding errors matter most
         # With too few KV heads to go round, the host has one cache and its threads share the attending.
         local = p.shard.splits_by_head(self.kv_heads, self.group_width)
         mine = p.shard.heads(self.kv_heads, self.group_width) if local else range(self.kv_heads)
