@@ -69,7 +69,8 @@ class Engine:
         except Exception as error:
             with self._changed:
                 self._failure = self._failure or error
-        self.host.close()
+        with self._stepping:
+            self.host.close()
         for sequence in (*scheduler.running, *scheduler.waiting, *self._arrivals):
             scheduler.end(sequence, self._failure)
 

@@ -35,6 +35,7 @@ class Group:
         self.expect_progress = False  # whether a wait may end in a stall, or the workers may be reading disks
         self._core = isa.core()
         self._processes: list[subprocess.Popen[bytes]] = []
+        self._control: Control | None = None
         self._seen: object = None
         self._idle_checks = 0
         # The control segment, the host's, and each worker's.
@@ -82,9 +83,11 @@ class Group:
             process.kill()
 
     def close(self) -> None:
+        """No other thread may be sending or receiving: this unmaps the rings."""
         self.kill()
         for process in self._processes:
             process.wait()
+        self._channels, self._control = [], None
         while self.descriptors:
             os.close(self.descriptors.pop())
 
@@ -107,6 +110,7 @@ class Group:
     def _check_wait(self) -> None:
         """Counts checks and not seconds, so that a suspended front end does not blame its workers."""
         self.check_alive()
+        assert self._control
         progress = [self._core.progress(self._control.barrier(i)) for i in range(len(self.seats))]
         stopped = [
             i for i, pid in enumerate(self.pids) if psutil.Process(pid).status() == psutil.STATUS_STOPPED
