@@ -37,10 +37,12 @@ class Config:
         return self.text("model_type")
 
     def size(self, key: str, default: int | None = None) -> int:
-        return self._get(key, default, "a positive whole number", lambda v: type(v) is int and v > 0)
+        return self._get(
+            key, default, "a positive whole number below 2**30", lambda v: _is_count(v) and v > 0
+        )
 
     def count(self, key: str, default: int | None = None) -> int:
-        return self._get(key, default, "a whole number, 0 or more", lambda v: type(v) is int and v >= 0)
+        return self._get(key, default, "a whole number, 0 or more, below 2**30", _is_count)
 
     def number(self, key: str, default: float | None = None) -> float:
         return float(self._get(key, default, "a finite number", _is_finite))
@@ -84,6 +86,11 @@ class Config:
         if not valid(value):
             raise KpError(f"{key} is {value!r} in {self.source}; set it to {wanted}.")
         return value
+
+
+def _is_count(value: Any) -> bool:
+    """Small enough that the bytes of a matrix with such sides fit in 64 bits."""
+    return type(value) is int and 0 <= value < 2**30
 
 
 def _is_finite(value: Any) -> bool:
