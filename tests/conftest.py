@@ -1,0 +1,59 @@
+import functools
+import os
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of one of tiny.CONFIGS. It is shared: copy it before changing it."""
+    import tiny  # torch takes seconds to import, and most test files do not need it
+
+    return functools.cache(lambda name: tiny.write(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def python():
+    """Starts a Python that imports this checkout's kp, and ends it after the test."""
+    processes = []
+
+    def start(*arguments):
+        path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))
+        process = subprocess.Popen(
+            [sys.executable, *map(str, arguments)],
+            env=os.environ | {"PYTHONPATH": path},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        processes.append(process)
+        return process
+
+    yield start
+    for process in processes:
+        with process:
+            process.kill()
+
+
+@pytest.fixture
+def leftovers():
+    """A function that lists the children and the shared segments that this process has gained in the test."""
+
+    def holdings():
+        held = {f"process {child.pid}" for child in psutil.Process().children()}
+        for line in Path("/proc/self/maps").read_text().splitlines():
+            if "memfd:kp-" in line:
+                held.add("mapping " + " ".join(line.split()[4:]))
+        for link in Path("/proc/self/fd").iterdir():
+            with suppress(FileNotFoundError):
+                if "memfd:kp-" in (name := os.readlink(link)):
+                    held.add(f"descriptor {link.stat().st_ino} {name}")
+        return held
+
+    before = holdings()
+    return lambda: holdings() - before

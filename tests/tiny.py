@@ -1,0 +1,203 @@
+"""Tiny random checkpoints, written by transformers, which is also the oracle for their logits."""
+
+import copy
+import json
+from pathlib import Path
+
+import numpy as np
+import tokenizers
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from kp import SamplingParams
+
+torch.set_num_threads(1)  # on a busy machine its threads spin, and small products take ten times as long
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+# Bounds on the median of row_errors: the worst rows are those where rounding picks another expert.
+# An int8 operand has steps of about 3 sigma / 127, so 0.7% of noise, and a product has 1%. These models
+# chain at most 25 products, whose noise adds in squares. bf16 is 4 times finer, and fp16 8 times again.
+INT8_BOUND = 0.05
+BF16_BOUND = INT8_BOUND / 4
+FP16_BOUND = BF16_BOUND / 8
+
+VOCAB = 301
+YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 64}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+_COMMON = {
+    "vocab_size": VOCAB,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 2560,
+    "rms_norm_eps": 1e-2,  # large enough to show where it is used and where it is not
+    "tie_word_embeddings": False,
+    "bos_token_id": None,
+    "eos_token_id": None,
+}
+_LLAMA = _COMMON | {
+    "model_type": "llama",
+    "hidden_size": 132,
+    "intermediate_size": 301,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+}
+_GRANITE = _COMMON | {
+    "model_type": "granitemoe",
+    "hidden_size": 150,
+    "intermediate_size": 300,
+    "num_attention_heads": 15,
+    "num_key_value_heads": 5,
+    "num_local_experts": 7,
+    "num_experts_per_tok": 3,
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 1.5,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 0.6,
+}
+_DEEPSEEK = _COMMON | {
+    "model_type": "deepseek_v3",
+    "hidden_size": 139,
+    "num_hidden_layers": 3,
+    "first_k_dense_replace": 1,
+    "intermediate_size": 411,
+    "moe_intermediate_size": 141,
+    "n_routed_experts": 12,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 3,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 2.5,
+    "num_attention_heads": 5,
+    "num_key_value_heads": 5,
+    "q_lora_rank": 75,
+    "kv_lora_rank": 138,
+    "qk_nope_head_dim": 22,
+    "qk_rope_head_dim": 12,
+    "v_head_dim": 64,  # two heads to a rotation block
+    "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
+}
+
+# No width is a whole number of rotation blocks unless a comment says so.
+CONFIGS = {
+    "llama": _LLAMA,
+    "llama-linear-tied": _LLAMA
+    | {"rope_parameters": {"rope_type": "linear", "factor": 3.0}, "tie_word_embeddings": True},
+    "llama3-head-dim": _LLAMA | {"rope_parameters": LLAMA3 | {"rope_theta": 500000.0}, "head_dim": 50},
+    "llama-yarn-mha": _LLAMA | {"rope_parameters": YARN, "num_key_value_heads": 6},
+    "granite": _GRANITE,
+    # Each KV head feeds one rotation block, so up to five workers split the cache by head.
+    "granite-wide": _GRANITE | {"hidden_size": 160, "num_attention_heads": 10, "head_dim": 64},
+    "deepseek": _DEEPSEEK,
+    "deepseek-lite": _DEEPSEEK
+    | {
+        "q_lora_rank": None,
+        "first_k_dense_replace": 0,
+        "num_hidden_layers": 2,
+        "n_shared_experts": 1,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": False,
+        "v_head_dim": 27,
+        "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
+    },
+    "deepseek-halves": _DEEPSEEK | {"rope_interleave": False, "rope_parameters": {"rope_type": "default"}},
+}
+
+
+def write(folder, name, dtype=torch.float32, max_shard_size="1GB", **changes):
+    """Save a model whose every product has outputs near 1, so that no part's mistake is lost in the sum."""
+    config = AutoConfig.for_model(**copy.deepcopy(CONFIGS[name] | changes))
+    model = AutoModelForCausalLM.from_config(config)
+    generator = torch.Generator().manual_seed(0)
+    for key, tensor in model.state_dict().items():
+        noise = torch.randn(tensor.shape, generator=generator)
+        if "norm" in key:
+            tensor.copy_(1 + 0.3 * noise)
+        elif key.endswith("e_score_correction_bias"):
+            tensor.copy_(0.2 * noise - 0.7)  # some ranks are negative, so masking with 0 would show
+        else:
+            tensor.copy_(noise * (1 if "embed" in key else tensor.shape[-1] ** -0.5))
+    model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def edit_tensors(folder, edit):
+    """Rewrite a single-file checkpoint, after `edit` has changed its dict of tensors in place."""
+    path = Path(folder, "model.safetensors")
+    tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path, {"format": "pt"})
+
+
+def store_as_int8(tensors):
+    for name, weight in list(tensors.items()):
+        if weight.ndim > 1 and "gate.weight" not in name:
+            scale = weight.abs().amax(-1, keepdim=True) / 127
+            tensors[name], tensors[f"{name}_scale"] = (weight / scale).round().to(torch.int8), scale
+
+
+def restore_from_int8(tensors):
+    for name in [name for name in tensors if f"{name}_scale" in tensors]:
+        tensors[name] = tensors[name] * tensors.pop(f"{name}_scale")
+
+
+def add_tokenizer(folder):
+    """Ids below 256 are bytes, so random output splits characters. 256 is the end token."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({char: i for i, char in enumerate(alphabet)}, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    backend.add_special_tokens(["</s>"])
+    backend.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role + ': ' + m.content }}\n{% endfor %}assistant:"
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps({"eos_token": "</s>", "chat_template": template})
+    )
+
+
+def oracle_logits(folder, sequences):
+    """transformers' fp32 logits for each list of token ids."""
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    with torch.inference_mode():
+        return [model(torch.tensor([tokens]), use_cache=False).logits[0].numpy() for tokens in sequences]
+
+
+def prompt(length, seed=0):
+    return np.random.default_rng([seed, length]).integers(VOCAB, size=length).tolist()
+
+
+def params(max_tokens, **changes):
+    """Sampled, since greedy decoding of a random model soon repeats itself."""
+    settings = {"temperature": 1, "seed": 1, "ignore_eos": True, "logprobs": 20}
+    return SamplingParams(max_tokens=max_tokens, **settings | changes)
+
+
+def row_errors(actual, expected):
+    """Each row's largest difference, relative to the largest logit."""
+    return np.abs(actual - expected).max(axis=1) / np.abs(expected).max()
+
+
+def decode_errors(completion, logits):
+    """The same for reported logprobs, given the logits of the prompt followed by the completion."""
+    rows = logits[completion.usage.prompt_tokens - 1 : -1]
+    expected = torch.log_softmax(torch.tensor(rows, dtype=torch.float64), dim=1).numpy()
+    errors = [
+        max(
+            abs(logprob - row[token]) for token, logprob in (step.top | {step.token_id: step.logprob}).items()
+        )
+        for step, row in zip(completion.logprobs, expected, strict=True)
+    ]
+    return np.array(errors) / np.abs(rows).max()
