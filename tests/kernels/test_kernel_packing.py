@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 from kernel_reference import (
     FLOATS,
-    GROUP,
-    LEAST_SCALE,
+    SCALE_ERROR,
     WEIGHT_NORM,
-    U,
     assert_within,
     extremes,
+    half_norms,
     held,
+    int8_error,
     normal,
-    octet_norms,
     padded,
     rotate,
     unpack,
+    weight_steps,
 )
 from kernel_rig import multiply, pack
 from numpy.testing import assert_array_equal
@@ -40,14 +40,11 @@ def check_packed(packed, format, floats):
         assert_array_equal(values, padded(floats.astype(FLOATS[format]).astype(np.float64)))
         return
     rotated = rotate(floats)
-    peak = abs(rotated).max(axis=1)
-    # 11 roundings in rotating and scaling, of terms that sum to at most sqrt(128) peaks.
-    slack = 12 * U * np.sqrt(GROUP)
-    least = np.maximum(peak / 127, octet_norms(rotated).max(axis=(1, 2)) / (WEIGHT_NORM - 1.5)) + LEAST_SCALE
-    assert_within(scales, least, np.sqrt(8) * slack * least)
-    assert_within(values * scales[:, None], rotated, (scales / 2 + slack * peak)[:, None])
+    assert (weight_steps(rotated, -SCALE_ERROR) <= scales).all()
+    assert (scales <= weight_steps(rotated, SCALE_ERROR)).all()
+    assert_within(values * scales, rotated, int8_error(rotated, scales))
     assert abs(values).max() <= 127
-    assert octet_norms(values).max() <= WEIGHT_NORM
+    assert half_norms(values).max() <= WEIGHT_NORM
 
 
 @pytest.mark.parametrize("source", SOURCES)
@@ -72,12 +69,12 @@ def test_cut_strided_and_transposed_blocks_stack_by_output(core, format, source,
 
 
 @pytest.mark.parametrize("width", [64, 320])
-def test_extreme_weights_reach_the_octet_norm_and_keep_within_it(core, width, rng):
+def test_extreme_weights_reach_the_half_norm_and_keep_within_it(core, width, rng):
     w = extremes(rng, width)
     packed = pack(core, "int8", lambda rig: [rig.block(w)])
 
     check_packed(packed, "int8", w)
-    assert octet_norms(unpack(packed, "int8", *w.shape)[0][: len(w)]).max() > WEIGHT_NORM - 3
+    assert half_norms(unpack(packed, "int8", *w.shape)[0][: len(w)]).max() > WEIGHT_NORM - 0.5
 
 
 @pytest.mark.parametrize("source", SOURCES)

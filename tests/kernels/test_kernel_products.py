@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 from kernel_reference import (
+    ACTIVATION_NORM,
+    SCALE_ERROR,
     TINY,
-    WEIGHT_NORM,
     U,
-    activation_error,
+    activation_steps,
     assert_within,
     exp_error,
     extremes,
@@ -12,12 +13,15 @@ from kernel_reference import (
     int8_error,
     normal,
     operand,
+    over_halves,
     padded,
     product,
     rotate,
     rounds_to_bf16,
+    unpack,
+    weight_steps,
 )
-from kernel_rig import THREADS, Rig, assert_same_bits, chunk, multiply
+from kernel_rig import THREADS, Rig, assert_same_bits, chunk, multiply, pack
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
@@ -26,10 +30,10 @@ from kp.program import Only
 ROWS = [*range(1, 14), 97, 400]
 
 
-def check_quantised(actual, x, w):
+def check_quantised(actual, core, x, w):
     """Against the product of the unquantised operands, which the rotation leaves as it is."""
     rx, rw = rotate(x), rotate(w)
-    dx, dw = activation_error(rx), int8_error(rw, WEIGHT_NORM)
+    dx, dw = int8_error(rx, activation_steps(core, rx)), int8_error(rw, weight_steps(rw, SCALE_ERROR))
     most = (abs(rx) + dx) @ (abs(rw) + dw).T
     rounding = (len(groups(rx)) + 4) * (U * most + TINY)
     assert_within(actual, x.astype(np.float64) @ w.T, most - abs(rx) @ abs(rw).T + rounding)
@@ -42,7 +46,7 @@ def test_activations_are_encoded_within_their_formats_precision(core, format, wi
     seen = operand(core, format, x)
 
     if format == "int8":
-        assert_within(seen, rotate(x), activation_error(rotate(x)))
+        assert_within(seen, rotate(x), int8_error(rotate(x), activation_steps(core, rotate(x))))
     else:
         rounded = format == "bf16" and rounds_to_bf16(core)
         assert_within(seen, padded(x.astype(bfloat16) if rounded else x).astype(np.float64), TINY)
@@ -95,20 +99,67 @@ def test_int8_is_within_its_quantisation_bound_despite_outliers(core, width, rng
     x, w = normal(rng, 5, width), normal(rng, 37, width)
     x[:, 7] *= 1000
 
-    check_quantised(multiply(core, "int8", x, w), x, w)
+    check_quantised(multiply(core, "int8", x, w), core, x, w)
 
 
 @pytest.mark.parametrize("width", [64, 128, 320])
 def test_int8_sums_neither_saturate_nor_wrap(core, width, rng):
-    # Every row meets itself and its negation, where an octet's sum is the product of the two norms.
+    # Every row meets itself and its negation, where a half's sum is the product of the two norms.
     x = extremes(rng, width)
     expected, bound = product(core, "int8", x, x)
 
     actual = multiply(core, "int8", x, x)
 
     assert_within(actual, expected, bound)
-    check_quantised(actual, x, x)
+    check_quantised(actual, core, x, x)
     assert_same_bits(multiply(core, "int8", x[:1], x), actual[:1])
+
+
+def test_the_extremes_nearly_fill_16_bits_at_the_largest_multiplier(core, rng):
+    if "avx2" not in core.__name__:
+        pytest.skip("sums are 32 bits wide")
+    x = extremes(rng, 128)
+    weights = unpack(pack(core, "int8", lambda rig: [rig.block(x)]), "int8", *x.shape)[0][: len(x)]
+    steps = activation_steps(core, rotate(x))
+    activations = np.round(operand(core, "int8", x) / steps)[np.ptp(steps, axis=1) < 1e-5 * steps[:, 0]]
+    longest = activations[np.argsort((activations**2).sum(axis=1))[-8:]]
+
+    sums = np.vstack([over_halves(np.sum, row * weights) for row in longest])
+
+    assert (over_halves(np.sum, activations**2) <= ACTIVATION_NORM**2).all()
+    assert 0.99 * 2**15 < sums.min(axis=1).max() <= sums.max() < 2**15
+    assert -0.99 * 2**15 > sums.max(axis=1).min() >= sums.min() > -(2**15)
+
+
+def normed_products(core, x, gain, w, balance):
+    """The product of the normalised x with w, by each kind of op that may read a balanced input."""
+    rig = Rig(core, "int8")
+    program, source, block = rig.program, rig.new(x.shape[1]), rig.block(w)
+    normed = program.norm(source, rig.block(gain), 0.0)
+    if balance:
+        program.balance(normed, block)
+    outs = [linear("product", normed, [block]) for linear in (program.linear, program.host_linear)]
+    return rig.run({source: x}, *outs)
+
+
+@pytest.mark.parametrize("width", [128, 300])
+def test_balancing_keeps_the_product_and_shrinks_its_error(core, width, rng):
+    x, w = normal(rng, 32, width), normal(rng, 48, width)
+    gain = rng.uniform(0.5, 1.5, width).astype(np.float32)
+    gain[5::64] *= 40
+    w[:, 5::64] /= 40
+    normed = gain * x / np.sqrt((x.astype(np.float64) ** 2).mean(axis=1, keepdims=True))
+    sizes = np.linalg.norm(w.astype(np.float64), axis=0)
+    columns = np.clip((sizes / np.median(sizes)) ** -0.75, 0.5, 4)
+
+    balanced, shared = normed_products(core, x, gain, w, balance=True)
+    plain, _ = normed_products(core, x, gain, w, balance=False)
+
+    check_quantised(balanced, core, normed / columns, w * columns)
+    check_quantised(plain, core, normed, w)
+    assert_same_bits(shared, balanced)
+    # Both operands' errors grow with the input's norm, which falls about threefold.
+    assert np.linalg.norm(balanced - normed @ w.T) < 0.5 * np.linalg.norm(plain - normed @ w.T)
 
 
 def test_int8_sources_at_their_limits_multiply_correctly(core, rng):

@@ -1,0 +1,68 @@
+"""With default settings, real models are about as close to fp32 as they are in llama.cpp's Q8_0."""
+
+import functools
+import os
+from pydoc_data.topics import topics
+from unittest.mock import patch
+
+import pytest
+import torch
+from tiny import GRANITE, SMOL
+from torch.nn.functional import linear
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from kp import LLM
+
+TEXTS, TOKENS = 8, 256
+Q8_BLOCK = 32
+CPUS = len(os.sched_getaffinity(0))
+
+
+def q8(x):
+    blocks = x.reshape(-1, Q8_BLOCK)
+    scales = blocks.abs().amax(1, keepdim=True).clamp_min(1e-20) / 127
+    return (blocks / scales).round_().mul_(scales).reshape(x.shape)
+
+
+def mean_divergence(logprobs, logits):
+    """KL(reference || other) over all tokens, from a [tokens, vocabulary] of each for every text."""
+    pairs = zip(logprobs, logits, strict=True)
+    return torch.cat([(p.exp() * (p - q.log_softmax(-1))).sum(-1) for p, q in pairs]).mean().item()
+
+
+@torch.inference_mode()
+def measure(name):
+    """The texts' tokens, their logprobs in fp32, and Q8_0's divergence from those."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    texts = sorted(topics.values(), key=len, reverse=True)[:TEXTS]
+    tokens = torch.tensor([tokenizer(text)["input_ids"][:TOKENS] for text in texts])
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, experts_implementation="eager")
+    routers = {id(weight) for key, weight in model.named_parameters() if "router" in key}
+    assert len(routers) == (model.config.num_hidden_layers if name == GRANITE else 0)
+
+    def q8_linear(x, weight, bias=None):
+        return linear(x, weight, bias) if id(weight) in routers else linear(q8(x), q8(weight), bias)
+
+    logprobs = model(tokens, use_cache=False).logits.log_softmax(-1)
+    with patch("torch.nn.functional.linear", q8_linear):
+        return tokens.tolist(), logprobs, mean_divergence(logprobs, model(tokens, use_cache=False).logits)
+
+
+@pytest.fixture(scope="module")
+def reference():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(CPUS)
+    yield functools.lru_cache(1)(measure)
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(("name", "workers"), [(SMOL, None), (GRANITE, None), (GRANITE, 2), (GRANITE, 3)])
+def test_default_settings_are_as_accurate_as_q8_0(reference, name, workers):
+    tokens, logprobs, q8_divergence = reference(name)
+
+    with LLM(name, workers=workers) as llm:
+        divergence = mean_divergence(logprobs, (torch.from_numpy(llm.logits(text)) for text in tokens))
+
+    ratio = divergence / q8_divergence
+    print(f"\n{name}, workers={workers}: KL {divergence:.5f}, Q8_0 {q8_divergence:.5f}, ratio {ratio:.3f}")
+    assert ratio <= 1.1
