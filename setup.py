@@ -10,7 +10,7 @@ from pathlib import Path
 from Cython.Build import cythonize
 from setuptools import Extension, setup
 
-AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512vnni"]
 ISAS = {  # name -> (header, compiler flags)
     "x86_64": {
@@ -31,6 +31,7 @@ FLAGS = [
     "-fno-wrapv",
     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
     "--param=max-completely-peeled-insns=4000",  # tiles must unroll to stay in registers
+    "--param=max-completely-peel-times=32",
     "-Wno-unused-command-line-argument",
 ]
 DEPENDS = ["setup.py", *(str(path) for path in Path("kp/kernels").rglob("*.h"))]

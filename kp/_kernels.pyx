@@ -3,7 +3,7 @@
 
 from cpython.bytes cimport PyBytes_FromStringAndSize
 from libc.math cimport INFINITY, cos, isfinite, log, sin, sqrtf
-from libc.stdint cimport int8_t, int32_t, int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int32_t, int64_t, uint16_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport abort, calloc, free
 from libc.string cimport memcpy, memset
 from posix.time cimport CLOCK_MONOTONIC, clock_gettime, timespec
@@ -20,6 +20,7 @@ include "kernels/thread.pxi"
 include "kernels/quantize.pxi"
 include "kernels/pack.pxi"
 include "kernels/tile.pxi"
+include "kernels/jobs.pxi"
 include "kernels/matmul.pxi"
 include "kernels/rowwise.pxi"
 include "kernels/route.pxi"

@@ -72,7 +72,7 @@ def jobs(checkpoint: Checkpoint, layout: Layout, own: Memory, host: Memory) -> I
             first = 0
             for block in weight.blocks(index) if all(size) else ():
                 for piece in _pieces(block):
-                    yield partial(pack, piece, address, size[0], first)
+                    yield partial(pack, piece, address, first)
                     first += piece.size[0]
             address += layout.matrix_bytes(weight.format, size)
 
@@ -102,7 +102,6 @@ def _pack(
     columns: NDArray[np.float32] | None,
     piece: Block,
     address: int,
-    outputs: int,
     first: int,
 ) -> None:
     with checkpoint.rows(piece.tensor, piece.rows[0], piece.rows[-1] + 1) as (values, scales):
@@ -117,7 +116,6 @@ def _pack(
         core.pack_rows(
             kernel_format(core, format),
             address,
-            outputs,
             first,
             kernel_format(core, FORMATS[values.dtype]),
             values.ctypes.data,

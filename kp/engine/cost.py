@@ -86,7 +86,7 @@ def measure_limits(cpus: Sequence[int]) -> Limits:
             return len(memory)
 
         formats = core.Format.INT8, core.Format.BF16, core.Format.FP32
-        spins = [best_rate(lambda f=f: core.spin_products(f, 5_000_000)[0], 3) for f in formats]  # type: ignore[misc]
+        spins = [best_rate(lambda f=f: core.spin_products(f, 50_000_000)[0], 3) for f in formats]  # type: ignore[misc]
         return [best_rate(read, 5), *spins]
 
     with ThreadPoolExecutor(len(cpus)) as pool:

@@ -31,13 +31,18 @@ cdef struct Span:
     isize start, count  # positions
     const char* keys[SPAN_PAGES]
     const char* values[SPAN_PAGES]
-    const char* after  # what will be read next
 
 cdef struct Task:  # some queries of one segment that share a KV head
     const Segment* segment
     isize head
     isize first, count  # queries, numbered by row and then by head within the group
+    isize end  # of the positions that they see
     isize first_span, stop_span
+    float* parts  # if spans are shared out: [queries of the head][spans of the segment]
+
+cdef struct Cursor:  # a segment, and the tasks and parts that come before it
+    const Segment* segment
+    isize tasks, floats
 
 cdef struct Attention:  # one thread's state
     const Attend* op
@@ -75,19 +80,33 @@ cdef inline void merge(const Attention* a, float* total, const float* part, bint
     old[1] = old[1] * v_first(keep) + new[1] * v_first(add)
 
 
+cdef inline isize on_page(isize positions, isize page) noexcept nogil:
+    return min(positions - page * PAGE, <isize>PAGE)
+
+
 cdef void attend_tile(
-    const Attention* a, const Span* span, const char* queries, const isize* visible, isize rows, bint cold
+    const Attention* a, const Span* span, const char* queries, const isize* visible, isize rows, const Span* ahead
 ) noexcept nogil:
-    """Write a.fresh[:rows]: the parts of queries that see this many of the span's positions, rising."""
+    """Write a.fresh[:rows]: the parts of queries that see this many of the span's positions, rising.
+
+    Meanwhile, fetch the span `ahead` from memory.
+    """
     cdef Format format = a.op.cache.format
     cdef isize reach = visible[rows - 1], pages = ceil_div(reach, PAGE)
     cdef isize key_width = a.op.queries.width, value_strips = a.part_floats // STRIP - 1
-    cdef isize key_bytes = keys_bytes(format, key_width), value_bytes = keys_bytes(format, value_strips * STRIP)
     cdef isize r, page, strips, count
+    cdef isize unit = strips_at_once(rows) if rows <= 2 else 1  # a wide tile takes no longer than a narrow one
     cdef float* scores
     cdef float* tail
     cdef Tile tile
-    tile.ahead = Ahead(NULL, 0, 0)
+    fetch_nothing(&tile.ahead)
+    if ahead.count:
+        count = pages * turns_of(format, rows, PAGE // STRIP, key_width)
+        count += turns_of(format, rows, value_strips, round_up(reach, 2))
+        plan_fetch(
+            &tile.ahead, <const char**>ahead.keys, ceil_div(ahead.count, PAGE),
+            head_page_bytes(format, key_width, a.op.out.width), count,
+        )
 
     for r in range(rows):
         tile.x[r] = queries + r * a.query_bytes
@@ -98,12 +117,7 @@ cdef void attend_tile(
     for page in range(pages):
         tile.strips = span.keys[page]
         tile.out = a.scores + page * PAGE
-        strips = ceil_div(min(reach - page * PAGE, <isize>PAGE), STRIP)
-        if cold:
-            if page + 1 < pages:
-                plan_fetch(&tile, format, rows, strips, 1, span.keys[page + 1], key_bytes)
-            else:
-                plan_fetch(&tile, format, rows, strips, 1, span.values[0], value_bytes)
+        strips = round_up(ceil_div(on_page(reach, page), STRIP), unit)
         MULTIPLY[<int>format](&tile, rows, strips)
 
     for r in range(rows):
@@ -123,13 +137,8 @@ cdef void attend_tile(
         for r in range(rows):
             tile.x[r] = <char*>(a.scores + r * SCORE_STRIDE) + page * PAGE * element_bytes(operand_format(format))
         tile.strips = span.values[page]
-        tile.depth = round_up(min(reach - page * PAGE, <isize>PAGE), 2)
+        tile.depth = round_up(on_page(reach, page), 2)
         tile.accumulate = page > 0
-        if cold:
-            if page + 1 < pages:
-                plan_fetch(&tile, format, rows, value_strips, 1, span.values[page + 1], value_bytes)
-            else:
-                plan_fetch(&tile, format, rows, value_strips, 1, span.after, key_bytes)
         MULTIPLY[<int>format](&tile, rows, value_strips)
 
 
@@ -137,7 +146,7 @@ cdef void project(const Attention* a, const Matrix* matrix, isize rows, isize st
     """a.row[:rows] = the encoded a.latents[:rows] times the matrix."""
     cdef Format format = a.op.format
     cdef Tile tile
-    cdef isize r, column
+    cdef isize r
     for r in range(rows):
         tile.x[r] = a.latents + r * encoded_bytes(format, matrix.depth)
     tile.strips = <char*>matrix.address
@@ -146,11 +155,8 @@ cdef void project(const Attention* a, const Matrix* matrix, isize rows, isize st
     tile.out = a.row
     tile.out_stride = stride
     tile.accumulate = False
-    tile.ahead = Ahead(NULL, 0, 0)
+    fetch_nothing(&tile.ahead)
     MULTIPLY[<int>format](&tile, rows, ceil_div(matrix.outputs, STRIP))
-    for r in range(rows if format == INT8 else 0):
-        for column in range(matrix.outputs):
-            a.row[r * stride + column] *= scales_of(matrix)[column]
 
 
 cdef void expand(const Attention* a, const Task* task, const Span* span, isize slot, isize rows) noexcept nogil:
@@ -180,30 +186,26 @@ cdef void expand(const Attention* a, const Task* task, const Span* span, isize s
         )
 
 
-cdef void open_span(const Attention* a, const Task* task, Span* span, isize end) noexcept nogil:
+cdef void open_span(const Attention* a, const Task* task, Span* span, isize index) noexcept nogil:
     """Point the span at packed keys and values, making them first if the cache is latent."""
     cdef const Attend* op = a.op
     cdef Format format = op.cache.format
     cdef isize page, slot, width = op.queries.width
     cdef isize page_bytes = head_page_bytes(format, width, op.out.width)
-    span.after = NULL
-    span.count = min(end - span.start, <isize>SPAN)
+    span.start = index * SPAN
+    span.count = min(task.end - span.start, <isize>SPAN)
     for page in range(ceil_div(span.count, PAGE)):
         if op.form == PAGED:
             span.keys[page] = page_at(&op.cache, task.segment, span.start + page * PAGE, task.head)
         else:
             span.keys[page] = a.pages + page * page_bytes
         span.values[page] = span.keys[page] + keys_bytes(format, width)
-    if op.form == PAGED:
-        span.after = span.keys[0] + page_bytes  # the next head
-        if span.start + SPAN < end:
-            span.after = page_at(&op.cache, task.segment, span.start + SPAN, task.head)
-    elif op.form == ABSORBED:
+    if op.form == ABSORBED:
         for slot in range(span.count):
             memcpy(a.row, latent_at(&op.cache, task.segment, span.start + slot), width * element_bytes(format))
             put_key(format, <char*>a.row, width, <char*>span.keys[slot // PAGE], slot % PAGE)
             put_value(format, <char*>a.row, op.out.width, <char*>span.values[slot // PAGE], slot % PAGE)
-    else:
+    elif op.form == EXPANDED:
         for slot from 0 <= slot < span.count by TILE_ROWS:
             expand(a, task, span, slot, min(span.count - slot, <isize>TILE_ROWS))
 
@@ -235,29 +237,34 @@ cdef inline void write_out(
     widen(FP32, <char*>total, out, a.op.out.width, <float>1 / tail_of(a, total)[1])
 
 
-cdef void run_task(const Attention* a, const Task* task, float* parts) noexcept nogil:
-    """With `parts`, [queries of the head][spans of the segment], leave each span's part there."""
-    cdef isize position = task.segment.position, end = position + (task.first + task.count - 1) // a.group + 1
+cdef void run_task(const Attention* a, const Task* task, const Task* following) noexcept nogil:
+    """`following` is NULL, or the task whose first span to fetch meanwhile."""
+    cdef isize position = task.segment.position
     cdef isize[TILE_ROWS] visible
     cdef isize index, i, r, rows, first, query
-    cdef Span span
+    cdef Span span, ahead
     load_queries(a, task)
-    for index in range(task.first_span, min(task.stop_span, ceil_div(end, SPAN))):
-        span.start = index * SPAN
-        open_span(a, task, &span, end)
+    for index in range(task.first_span, task.stop_span):
+        open_span(a, task, &span, index)
+        ahead.count = 0
+        if a.op.form == PAGED and index + 1 < task.stop_span:
+            open_span(a, task, &ahead, index + 1)
+        elif following and following.first_span < following.stop_span:
+            open_span(a, following, &ahead, following.first_span)
         first = max((span.start - position) * a.group - task.first, 0)  # earlier queries see none of it
         for i from first <= i < task.count by TILE_ROWS:
             rows = min(task.count - i, <isize>TILE_ROWS)
             for r in range(rows):
                 visible[r] = min(position + (task.first + i + r) // a.group + 1 - span.start, <isize>SPAN)
-            attend_tile(a, &span, a.queries + i * a.query_bytes, visible, rows, i == first and a.op.form == PAGED)
+            attend_tile(a, &span, a.queries + i * a.query_bytes, visible, rows, &ahead)
+            ahead.count = 0
             for r in range(rows):
-                if parts:
+                if a.split:
                     query = (task.first + i + r) * spans_of(task.segment) + index
-                    merge(a, parts + query * a.part_floats, a.fresh + r * a.part_floats, True)
+                    merge(a, task.parts + query * a.part_floats, a.fresh + r * a.part_floats, True)
                 else:
                     merge(a, a.totals + (i + r) * a.part_floats, a.fresh + r * a.part_floats, index == 0)
-    for i in range(0 if parts else task.count):
+    for i in range(0 if a.split else task.count):
         write_out(a, task.segment, task.head, task.first + i, a.totals + i * a.part_floats)
 
 
@@ -289,6 +296,30 @@ cdef void size_tasks(Attention* a, const Thread* t) noexcept nogil:
         a.split = longest > 1 and floats <= a.op.parts.width
     while a.block > 2 * TILE_ROWS and count_attention_tasks(a, t.rows) < 2 * t.peers - 1:
         a.block = ceil_div(a.block, 2)
+
+
+cdef bint find_task(const Attention* a, const Rows* rows, Cursor* cursor, isize ticket, Task* task) noexcept nogil:
+    """Move forward to the task with this ticket. False if there is none."""
+    while cursor.segment < rows.segment + rows.segments and ticket >= cursor.tasks + tasks_in(a, cursor.segment):
+        cursor.tasks += tasks_in(a, cursor.segment)
+        cursor.floats += a.heads * head_parts_floats(a, cursor.segment)
+        cursor.segment += 1
+    if cursor.segment == rows.segment + rows.segments:
+        return False
+    cdef const Segment* segment = cursor.segment
+    cdef isize spans = spans_of(segment) if a.split else 1, blocks = ceil_div(segment.count * a.group, a.block)
+    ticket -= cursor.tasks
+    task.segment = segment
+    task.head = ticket // (spans * blocks)
+    task.first = (blocks - 1 - ticket // spans % blocks) * a.block  # the latest queries cost most
+    task.count = min(a.block, segment.count * a.group - task.first)
+    task.end = segment.position + (task.first + task.count - 1) // a.group + 1
+    task.first_span = ticket % spans
+    task.stop_span = ceil_div(task.end, SPAN)
+    if a.split:
+        task.stop_span = min(task.stop_span, task.first_span + 1)
+        task.parts = <float*>a.op.parts.address + cursor.floats + task.head * head_parts_floats(a, segment)
+    return True
 
 
 cdef void merge_parts(const Attention* a, const Thread* t) noexcept nogil:
@@ -330,28 +361,18 @@ cdef void run_attend(const void* arguments, Thread* t) noexcept nogil:
         a.pages = <char*>take(t, SPAN_PAGES * head_page_bytes(op.cache.format, op.queries.width, op.out.width))
         a.latents = <char*>take(t, TILE_ROWS * encoded_bytes(op.format, op.cache.key_width))
 
-    cdef const Segment* segment = t.rows.segment
-    cdef float* parts = <float*>op.parts.address
-    cdef isize spans, blocks, local, passed = 0, ticket = t.rank
-    cdef Task task
-    while segment < t.rows.segment + t.rows.segments:
-        local = ticket - passed
-        if local >= tasks_in(&a, segment):
-            passed += tasks_in(&a, segment)
-            if a.split:
-                parts += a.heads * head_parts_floats(&a, segment)
-            segment += 1
-            continue
-        spans = spans_of(segment) if a.split else 1
-        blocks = ceil_div(segment.count * a.group, a.block)
-        task.segment = segment
-        task.head = local // (spans * blocks)
-        task.first = (blocks - 1 - local // spans % blocks) * a.block  # the latest queries cost most
-        task.count = min(a.block, segment.count * a.group - task.first)
-        task.first_span = local % spans
-        task.stop_span = task.first_span + 1 if a.split else spans_of(segment)
-        run_task(&a, &task, parts + task.head * head_parts_floats(&a, segment) if a.split else NULL)
-        ticket = claim(t)
+    cdef Cursor cursor = Cursor(t.rows.segment, 0, 0)
+    cdef Task task, following
+    cdef bint more = find_task(&a, t.rows, &cursor, t.rank, &following)
+    while more:
+        task = following
+        # Few queries wait on memory, so the next task is claimed early and fetched. Many would hoard it.
+        if op.form == PAGED and task.count <= 2 * TILE_ROWS:
+            more = find_task(&a, t.rows, &cursor, claim(t), &following)
+            run_task(&a, &task, &following if more else NULL)
+        else:
+            run_task(&a, &task, NULL)
+            more = find_task(&a, t.rows, &cursor, claim(t), &following)
     if a.split:
         meet(t, t.host_wide)
         merge_parts(&a, t)

@@ -4,13 +4,6 @@ cdef enum:
     ROW_SETS = 6  # {tokens, outputs} x {all, absorbed, expanded}
 
 
-cdef void* allocate(isize size_bytes) except NULL:
-    cdef void* memory = calloc(1, max(size_bytes, 1))
-    if memory == NULL:
-        raise MemoryError
-    return memory
-
-
 cdef class Batch:
     """Room for one step. Rows follow the order of the chunks, of which the expanded ones come last."""
 

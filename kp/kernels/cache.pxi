@@ -33,7 +33,8 @@ cdef inline char* latent_at(const Cache* cache, const Segment* segment, isize po
 
 
 cdef inline void put_key(Format format, const char* key, isize width, char* keys, isize slot) noexcept nogil:
-    scatter(key, width * element_bytes(format) // 4, keys, slot, 0)
+    keys += slot // STRIP * strip_bytes(format, width)
+    scatter(key, width * element_bytes(format) // 4, keys, slot % STRIP, 0)
 
 
 cdef inline void put_value(Format format, const char* value, isize width, char* values, isize slot) noexcept nogil:
@@ -94,6 +95,12 @@ cdef void store_row(const Store* op, const Row* row, isize index, isize head, fl
     )
 
 
+cdef inline void expect_key(const Cache* cache, const Row* row, isize head) noexcept nogil:
+    """A key has a word on every line of its strip, which a request's first row finds in memory."""
+    cdef isize size = strip_bytes(cache.format, cache.key_width)
+    expect(page_at(cache, row.segment, row.position, head) + row.position % PAGE // STRIP * size, size, True)
+
+
 cdef void run_store(const void* arguments, Thread* t) noexcept nogil:
     cdef const Store* op = <Store*>arguments
     cdef float* x = take_floats(t, round_up(max(op.cache.key_width, op.cache.value_width), STRIP))
@@ -102,6 +109,8 @@ cdef void run_store(const void* arguments, Thread* t) noexcept nogil:
     for unit in range(first_of(t, op.cache.heads * count), stop_of(t, op.cache.heads * count)):
         head, index = unit // count, unit % count
         row = t.rows.row + index
+        if index + 1 < count and row[1].segment != row.segment and op.cache.value_width:
+            expect_key(&op.cache, row + 1, head)
         # The two positions of a pair share words, so the thread that has the first writes both.
         if row.position % 2 == 0 or index == row.segment.row:
             store_row(op, row, index, head, x)

@@ -1,196 +1,54 @@
 # Products with packed weights: one matrix, one for each head, or the experts that each row chose.
 
 cdef enum:
-    MOST_ROWS = 384  # in a job
-    FEWEST_ROWS = 96  # in a job of a long product: enough arithmetic to hide reading its weights again
-    SPILL_BYTES = 4 * MOST_ROWS * GROUP * 4  # a thread has fewer than four gated blocks when they are spilled
-
-cpdef enum Finish:
-    STORE  # out = factor * x W'
-    ADD  # out += the same; for experts, times each one's gate, in the order of the experts
-    GATED  # out = silu(x G') * (x U'), encoded; matrices come in pairs G, U
-
-cdef struct Matmul:
-    View x  # encoded. With experts and ADD it has a row for each choice, as GATED leaves them
-    View out
-    View choices  # [rows][expert ids, then as many gates]; width 0 without experts
-    uintptr_t matrices
-    isize count  # of heads or experts, else 1
-    Format format
-    Format out_format  # GATED: of the weights that come next
-    Finish finish
-    bint clear  # ADD: start from zero
-    float factor
-
-cdef struct Job:  # some rows times some outputs of one head or expert
-    isize index
-    const Matrix* matrix
-    isize first, rows  # in the order of choices sorted by expert; without experts, plain rows
-    isize column, columns
-
-cdef struct Walk:  # one thread's way through the jobs of an op
-    const Matmul* op
-    isize* starts  # [count + 1]: where each expert's choices begin
-    int32_t* row_of  # for each sorted choice; NULL without experts
-    float* gate_of
-    isize rows, most_rows, columns
-    bint by_column  # a task is some outputs of every expert, so that one thread orders each sum
-    isize task
-    isize index, index_task  # the matrix reached, and its first task
-    isize block  # by_column: the next block of that matrix's rows
-    Job job
+    SPILL_BYTES = 4 * MOST_ROWS * GROUP * 4  # gated groups are spilled when a thread has fewer than four
 
 
-cdef void sort_choices(Walk* walk, Thread* t) noexcept nogil:
-    """Group the rows' choices by expert. Every thread does it, which is cheaper than waiting for one."""
-    cdef const Matmul* op = walk.op
-    cdef isize row, i, slot, top_k = op.choices.width // 2
-    cdef const int32_t* ids
-    cdef isize* starts = <isize*>take(t, (op.count + 2) * sizeof(isize))
-    walk.starts = starts
-    walk.row_of = <int32_t*>take(t, walk.rows * top_k * sizeof(int32_t))
-    walk.gate_of = take_floats(t, walk.rows * top_k)
-    memset(starts, 0, (op.count + 2) * sizeof(isize))
-    for row in range(walk.rows):
-        ids = <int32_t*>at(&op.choices, row, 0)
-        for i in range(top_k):
-            starts[ids[i] + 2] += 1
-    for i in range(op.count):
-        starts[i + 2] += starts[i + 1]
-    for row in range(walk.rows):
-        ids = <int32_t*>at(&op.choices, row, 0)
-        for i in range(top_k):
-            slot = starts[ids[i] + 1]
-            starts[ids[i] + 1] += 1
-            walk.row_of[slot] = <int32_t>row
-            walk.gate_of[slot] = (<float*>ids)[top_k + i]
-
-
-cdef inline const Matrix* matrix_of(const Matmul* op, isize index) noexcept nogil:
-    return <Matrix*>op.matrices + index * (2 if op.finish == GATED else 1)
-
-
-cdef inline isize rows_of(const Walk* walk, isize index) noexcept nogil:
-    """How many rows this worker multiplies by a matrix: none if it holds no part of it."""
-    if matrix_of(walk.op, index).depth == 0:
-        return 0
-    return walk.starts[index + 1] - walk.starts[index] if walk.row_of else walk.rows
-
-
-cdef inline isize tasks_of(const Walk* walk, isize index) noexcept nogil:
-    cdef isize rows = rows_of(walk, index)
-    if rows == 0:
-        return 0
-    return ceil_div(rows, walk.most_rows) * ceil_div(matrix_of(walk.op, index).outputs, walk.columns)
-
-
-cdef isize count_tasks(const Walk* walk) noexcept nogil:
-    cdef isize index, total = 0
-    if walk.by_column:
-        return ceil_div(walk.op.out.width, walk.columns)
-    for index in range(walk.op.count):
-        total += tasks_of(walk, index)
-    return total
-
-
-cdef void set_job(Walk* walk, isize block, isize column) noexcept nogil:
-    cdef Job* job = &walk.job
-    cdef isize rows = rows_of(walk, walk.index)
-    cdef isize tiles = ceil_div(rows, TILE_ROWS), blocks = ceil_div(rows, walk.most_rows)
-    cdef isize start = tiles * block // blocks * TILE_ROWS
-    job.index = walk.index
-    job.matrix = matrix_of(walk.op, walk.index)
-    job.rows = min(tiles * (block + 1) // blocks * TILE_ROWS, rows) - start
-    job.first = start + (walk.starts[walk.index] if walk.row_of else 0)
-    job.column = column
-    job.columns = min(walk.columns, job.matrix.outputs - column)
-
-
-cdef bint seek(Walk* walk, isize task) noexcept nogil:
-    """Move forward to the job of this task. False if there is none."""
-    cdef isize tasks, across
-    while walk.index < walk.op.count:
-        tasks = tasks_of(walk, walk.index)
-        if task < walk.index_task + tasks:
-            across = ceil_div(matrix_of(walk.op, walk.index).outputs, walk.columns)
-            task -= walk.index_task
-            set_job(walk, task // across, task % across * walk.columns)
-            return True
-        walk.index += 1
-        walk.index_task += tasks
-    return False
-
-
-cdef bint next_job(Walk* walk, Thread* t) noexcept nogil:
-    """Set walk.job to this thread's next. False when the op has no more."""
-    cdef const Matmul* op = walk.op
-    cdef isize row, column
-    if not walk.by_column:
-        walk.task = t.rank if walk.task < 0 else claim(t)
-        return seek(walk, walk.task)
-    while True:
-        if walk.task < 0 or walk.index == op.count:
-            walk.task = t.rank if walk.task < 0 else claim(t)
-            walk.index = 0
-            column = walk.task * walk.columns
-            if column >= op.out.width:
-                return False
-            for row in range(walk.rows if op.clear else 0):
-                fill(floats_at(&op.out, row, 0), column, min(column + walk.columns, op.out.width), 0)
-        if walk.block * walk.most_rows < rows_of(walk, walk.index):
-            set_job(walk, walk.block, walk.task * walk.columns)
-            walk.block += 1
-            return True
-        walk.index += 1
-        walk.block = 0
-
-
-cdef inline void finish_row(
-    const float* sums, const float* scales, float factor, float* out, isize count, bint add
-) noexcept nogil:
+cdef inline void finish_row(const float* sums, float factor, float* out, isize count, bint add) noexcept nogil:
     cdef vf v
     cdef isize i, whole = count // LANES * LANES
     for i from 0 <= i < whole by LANES:
-        v = v_load(sums + i) * (v_load(scales + i) * v_splat(factor))
+        v = v_load(sums + i) * v_splat(factor)
         v_store(out + i, v_load(out + i) + v if add else v)
     for i in range(whole, count):
-        out[i] = (out[i] if add else <float>0) + sums[i] * (scales[i] * factor)
+        out[i] = (out[i] if add else <float>0) + sums[i] * factor
 
 
-cdef inline void gate_row(const float* sums, const float* scales, float* gate, isize count) noexcept nogil:
+cdef inline void gate_row(const float* up, float* gate, isize count) noexcept nogil:
     cdef vf v
     cdef isize i
     for i from 0 <= i < count by LANES:
         v = v_load(gate + i)
-        v_store(gate + i, v * v_sigmoid(v) * (v_load(sums + i) * v_load(scales + i)))
-
-
-cdef float[STRIP * WIDEST] ONES
-fill(ONES, 0, STRIP * WIDEST, 1)
-
-
-cdef inline const float* scales_at(Format format, const Matrix* matrix, isize column) noexcept nogil:
-    """What sums from this column on still need multiplying by, for one panel."""
-    return scales_of(matrix) + column if format == INT8 else ONES
+        v_store(gate + i, v * v_sigmoid(v) * v_load(up + i))
 
 
 cdef inline const char* strips_at(Format format, const Matrix* matrix, isize column) noexcept nogil:
     return <char*>matrix.address + column // STRIP * strip_bytes(format, matrix.depth)
 
 
-cdef inline isize panel_columns(Format format, isize rows) noexcept nogil:
-    """Outputs to multiply at once. With one tile of int8 rows, memory sets the pace: read it in order."""
-    return STRIP * (1 if format == INT8 and rows <= 2 else strips_at_once(format, min(rows, <isize>TILE_ROWS)))
+cdef inline isize panel_columns(const Walk* walk, const Matrix* matrix, isize rows) noexcept nogil:
+    """Outputs to multiply at once: up to 64, while this panel and the next stay in half of L2."""
+    cdef isize fitting = walk.l2_bytes // 4 // strip_bytes(walk.op.format, matrix.depth)
+    if fitting >= WIDEST or reads_directly(walk.op.format, rows):
+        return WIDEST * STRIP
+    return max(2 if fitting >= 2 else 1, <isize>PANEL) * STRIP
+
+
+cdef inline const char* input_row(const Walk* walk, const Job* job, isize row) noexcept nogil:
+    if walk.row_of == NULL:
+        return at(&walk.op.x, job.first + row, job.index)
+    return at(&walk.op.x, walk.row_of[job.first + row] if walk.op.finish == GATED else job.first + row, 0)
 
 
 cdef void run_panel(
-    const Walk* walk, const Job* job, isize part, isize column, isize columns, Tile* tile, float* gated
+    const Walk* walk, const Job* job, isize part, isize column, isize columns, Tile* tile, float* staged
 ) noexcept nogil:
-    """Multiply the job's rows by one panel, and finish them. `part` is 1 for the U of a gated pair."""
+    """Multiply the job's rows by one panel, and finish them. `part` is 1 for the U of a gated pair.
+
+    Gated products and experts' sums go to `staged`, the others straight out.
+    """
     cdef const Matmul* op = walk.op
-    cdef const float* scales = scales_at(op.format, job.matrix + part, column)
     cdef isize strips = ceil_div(columns, STRIP), tiles = ceil_div(job.rows, TILE_ROWS)
-    cdef isize head = 0 if walk.row_of else job.index
     cdef isize r, rows, slot, done = 0
     cdef const float* sums
     cdef float* out
@@ -198,44 +56,63 @@ cdef void run_panel(
     while tiles:
         rows = TILE_ROWS if tiles > 2 else (job.rows - done + tiles - 1) >> (tiles - 1)  # 7 is 4 + 3, not 6 + 1
         for r in range(rows):
-            slot = job.first + done + r
-            tile.x[r] = at(&op.x, walk.row_of[slot] if walk.row_of and op.finish == GATED else slot, head)
+            tile.x[r] = input_row(walk, job, done + r)
+        if column == job.column and part == 0:  # the job's rows are not yet in this core's cache
+            for r in range(done + rows, min(done + rows + TILE_ROWS, job.rows)):
+                expect(input_row(walk, job, r), min(op.x.pitch_bytes, 1024), False)
+        for r in range(rows if staged == NULL else 0):
+            expect(floats_at(&op.out, job.first + done + r, job.index) + column, columns * sizeof(float), True)
         MULTIPLY[<int>op.format](tile, rows, strips)
         for r in range(rows):
             slot = job.first + done + r
             sums = tile.out + r * tile.out_stride
             if op.finish == GATED:
-                out = gated + (done + r) * GROUP + column % GROUP
+                out = staged + (done + r) * GROUP + column % GROUP
                 if part:
-                    gate_row(sums, scales, out, strips * STRIP)
+                    gate_row(sums, out, strips * STRIP)
                 else:
-                    finish_row(sums, scales, 1, out, strips * STRIP, False)
+                    finish_row(sums, 1, out, strips * STRIP, False)
             elif walk.row_of:
-                out = floats_at(&op.out, walk.row_of[slot], 0) + column
-                finish_row(sums, scales, op.factor * walk.gate_of[slot], out, columns, True)
+                out = staged + walk.row_of[slot] * walk.columns + column - job.column
+                finish_row(sums, walk.gate_of[slot], out, strips * STRIP, True)
             else:
-                out = floats_at(&op.out, slot, head) + column
-                finish_row(sums, scales, op.factor, out, columns, op.finish == ADD and not op.clear)
+                out = floats_at(&op.out, slot, job.index) + column
+                finish_row(sums, op.factor, out, columns, op.finish == ADD and not op.clear)
         done += rows
         tiles -= 1
 
 
-cdef bint run_job(Walk* walk, Thread* t, float* gated) noexcept nogil:
+cdef inline void fetch_panel(
+    Tile* tile, Format format, const Job* job, isize columns, const Matrix* ahead, isize column, isize ahead_columns
+) noexcept nogil:
+    """Have the next panel arrive while the job multiplies these columns."""
+    cdef const char* start = strips_at(format, ahead, column)
+    cdef isize strip, line, strips = ceil_div(ahead_columns, STRIP), size = strip_bytes(format, ahead.depth)
+    if reads_directly(format, job.rows):  # its tiles fetch just ahead of themselves, but cannot start early
+        fetch_nothing(&tile.ahead)
+        for line from 0 <= line < NEAR_BYTES by 64:
+            for strip in range(strips):
+                prefetch(start + strip * size + line)
+        return
+    cdef isize turns = ceil_div(job.rows, TILE_ROWS) * turns_of(format, job.rows, ceil_div(columns, STRIP), tile.depth)
+    plan_fetch(&tile.ahead, &start, 1, strips * size, turns)
+
+
+cdef bint run_job(Walk* walk, Thread* t, float* staged) noexcept nogil:
     """Run walk.job and move to the next, whose first weights arrive during this one's last panel."""
     cdef const Matmul* op = walk.op
     cdef Job job = walk.job
-    cdef float[TILE_ROWS * STRIP * WIDEST] sums
+    cdef float[TILE_ROWS * WIDEST * STRIP] sums
     cdef Tile tile
     cdef isize part, columns, parts = 2 if op.finish == GATED else 1
-    cdef isize width = panel_columns(op.format, job.rows), stop = job.column + job.columns
-    cdef isize column, ahead_columns
+    cdef isize width = panel_columns(walk, job.matrix, job.rows), stop = job.column + job.columns
+    cdef isize column, ahead_column, ahead_columns
     cdef const Matrix* ahead
-    cdef isize ahead_column
     cdef bint more = True
     tile.depth = job.matrix.depth
     tile.strip_bytes = strip_bytes(op.format, tile.depth)
     tile.out = sums
-    tile.out_stride = STRIP * WIDEST
+    tile.out_stride = WIDEST * STRIP
     tile.accumulate = False
     for part in range(parts):
         column = job.column
@@ -249,15 +126,9 @@ cdef bint run_job(Walk* walk, Thread* t, float* gated) noexcept nogil:
             else:
                 more = next_job(walk, t)
                 ahead, ahead_column = walk.job.matrix, walk.job.column
-                ahead_columns = min(panel_columns(op.format, walk.job.rows), walk.job.columns) if more else 0
-            plan_fetch(
-                &tile, op.format, min(job.rows, <isize>TILE_ROWS), ceil_div(columns, STRIP),
-                ceil_div(job.rows, TILE_ROWS), strips_at(op.format, ahead, ahead_column),
-                ceil_div(ahead_columns, STRIP) * strip_bytes(op.format, ahead.depth),
-            )
-            if op.format == INT8:
-                prefetch(scales_of(ahead) + ahead_column)
-            run_panel(walk, &job, part, column, columns, &tile, gated)
+                ahead_columns = min(panel_columns(walk, ahead, walk.job.rows), walk.job.columns) if more else 0
+            fetch_panel(&tile, op.format, &job, columns, ahead, ahead_column, ahead_columns)
+            run_panel(walk, &job, part, column, columns, &tile, staged)
             column += width
     return more
 
@@ -265,6 +136,7 @@ cdef bint run_job(Walk* walk, Thread* t, float* gated) noexcept nogil:
 cdef void encode_gated(const Matmul* op, const Job* job, float* gated) noexcept nogil:
     cdef isize r, offset = encoded_bytes(op.out_format, job.column)
     for r in range(job.rows):
+        expect(at(&op.out, job.first + min(r + 2, job.rows - 1), 0) + offset, GROUP_BYTES + 63, True)
         encode(op.out_format, gated + r * GROUP, job.columns, at(&op.out, job.first + r, 0) + offset)
 
 
@@ -287,12 +159,12 @@ cdef void run_gated(Walk* walk, Thread* t) noexcept nogil:
         return
 
     cdef Walk whole = walk[0]
-    cdef isize first, block_floats = min(walk.rows, <isize>MOST_ROWS) * GROUP
-    walk.columns = STRIP * (1 if walk.rows <= 2 else PANEL)
+    cdef isize block_floats = min(walk.rows, <isize>MOST_ROWS) * GROUP
+    narrow_jobs(walk, t, GROUP // 2)
     more = next_job(walk, t)
     task = 0
     while more:
-        job = walk.job
+        job = walk.job  # find the group that it is part of
         while seek(&whole, task) and not (
             whole.job.index == job.index and whole.job.first == job.first
             and whole.job.column == job.column // GROUP * GROUP
@@ -301,10 +173,27 @@ cdef void run_gated(Walk* walk, Thread* t) noexcept nogil:
         more = run_job(walk, t, <float*>t.crew.spill + task * block_floats)
     meet(t, False)
     whole.index = whole.index_task = 0
-    first = first_of(t, groups)
-    for task in range(first, stop_of(t, groups)):
+    for task in range(first_of(t, groups), stop_of(t, groups)):
         seek(&whole, task)
         encode_gated(op, &whole.job, <float*>t.crew.spill + task * block_floats)
+
+
+cdef void run_experts(Walk* walk, Thread* t) noexcept nogil:
+    """A thread sums some outputs over all the experts, in scratch, where no other core contends for them."""
+    cdef const Matmul* op = walk.op
+    walk.by_column = True
+    narrow_jobs(walk, t, MOST_COLUMNS)
+    cdef float* sums = take_floats(t, walk.rows * walk.columns)
+    cdef bint more = next_job(walk, t)
+    cdef isize row, column, columns
+    while more:
+        column, columns = walk.job.column, walk.job.columns
+        fill(sums, 0, walk.rows * walk.columns, 0)
+        while more and walk.job.column == column:
+            more = run_job(walk, t, sums)
+        for row in range(walk.rows):
+            expect(floats_at(&op.out, min(row + 4, walk.rows - 1), 0) + column, columns * sizeof(float), True)
+            finish_row(sums + row * walk.columns, op.factor, floats_at(&op.out, row, 0) + column, columns, not op.clear)
 
 
 cdef void run_matmul(const void* arguments, Thread* t) noexcept nogil:
@@ -313,19 +202,26 @@ cdef void run_matmul(const void* arguments, Thread* t) noexcept nogil:
     memset(&walk, 0, sizeof(walk))
     walk.op = op
     walk.task = -1
+    walk.l2_bytes = t.crew.l2_bytes
     walk.rows = t.rows.count
     if op.choices.width:
         sort_choices(&walk, t)
     # A job's rows are read again for each panel, so they should stay in half of L2.
     cdef isize fitting = t.crew.l2_bytes // 2 // max(op.x.pitch_bytes, 1) // TILE_ROWS * TILE_ROWS
     walk.most_rows = min(max(fitting, <isize>FEWEST_ROWS), <isize>MOST_ROWS)
+    walk.columns = MOST_COLUMNS
+    cdef isize row
+    cdef bint more
     if op.finish == GATED:
         run_gated(&walk, t)
-        return
-    walk.by_column = walk.row_of != NULL or (op.finish == ADD and matrix_of(op, 0).depth == 0)
-    walk.columns = 256
-    while walk.columns > STRIP * (1 if walk.rows <= 2 else PANEL) and count_tasks(&walk) < 8 * t.peers:
-        walk.columns //= 2
-    cdef bint more = next_job(&walk, t)
-    while more:
-        more = run_job(&walk, t, NULL)
+    elif count_tasks(&walk) == 0:  # this worker holds nothing that the rows need
+        for row in range(first_of(t, walk.rows), stop_of(t, walk.rows) if op.clear else 0):
+            fill(floats_at(&op.out, row, 0), 0, op.out.width, 0)
+    elif walk.row_of:
+        run_experts(&walk, t)
+    else:
+        narrow_jobs(&walk, t, MOST_COLUMNS)
+        shorten_jobs(&walk, t)
+        more = next_job(&walk, t)
+        while more:
+            more = run_job(&walk, t, NULL)

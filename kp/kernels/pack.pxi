@@ -1,8 +1,8 @@
 # The packed layout of a matrix, the same for every CPU and row count.
 #
 # Outputs come in strips of 16. A strip is [depth in 32-bit words][16 outputs], so one cache line
-# holds a word of each: four int8 stored as w + 128, two bf16 or fp16, or one fp32. int8 strips are
-# followed by a float scale for each output.
+# holds a word of each: four int8 stored as w + 128, two bf16 or fp16, or one fp32. An int8 strip
+# starts with its scales, bf16 [groups][16 outputs], padded to a cache line.
 
 cdef enum:
     STRIP = 16
@@ -14,32 +14,29 @@ cdef struct Matrix:
     isize depth  # padded to DEPTH_UNIT
 
 
+cdef inline isize scales_bytes(isize depth) noexcept nogil:
+    return ceil_div(depth, 2 * GROUP) * 64
+
+
 cdef inline isize strip_bytes(Format format, isize depth) noexcept nogil:
-    return STRIP * depth * element_bytes(format)
+    return STRIP * depth * element_bytes(format) + (scales_bytes(depth) if format == INT8 else 0)
 
 
-cdef inline float* scales_of(const Matrix* matrix) noexcept nogil:
-    return <float*>(matrix.address + round_up(matrix.outputs, STRIP) * matrix.depth)
-
-
-cdef inline void scatter(const char* row, isize words, char* strips, isize output, uint32_t flip) noexcept nogil:
-    """Place one output's words in strips of this depth."""
-    cdef uint32_t* out = <uint32_t*>strips + output // STRIP * STRIP * words + output % STRIP
+cdef inline void scatter(const char* row, isize words, char* strip, isize output, uint32_t flip) noexcept nogil:
+    """Place the words of one of a strip's outputs."""
     cdef isize i
     for i in range(words):
-        out[i * STRIP] = (<const uint32_t*>row)[i] ^ flip
+        (<uint32_t*>strip)[i * STRIP + output] = (<const uint32_t*>row)[i] ^ flip
 
 
 def packed_bytes(Format format, isize outputs, isize width):
     """The size of a packed matrix: whole cache lines."""
-    cdef isize row_bytes = round_up(width, DEPTH_UNIT) * element_bytes(format)
-    return round_up(outputs, STRIP) * (row_bytes + (sizeof(float) if format == INT8 else 0))
+    return ceil_div(outputs, STRIP) * strip_bytes(format, round_up(width, DEPTH_UNIT))
 
 
 def pack_rows(
     Format format,
     uintptr_t address,
-    isize outputs,
     isize first,
     Format source_format,
     uintptr_t source,
@@ -54,46 +51,55 @@ def pack_rows(
     The scales are 0, or a float for each row and each column. FP16 is packed only from FP16, unscaled.
     Threads may pack different rows of one matrix at once.
     """
-    cdef Matrix matrix = Matrix(address, outputs, round_up(width, DEPTH_UNIT))
-    cdef float* x = <float*>calloc(matrix.depth, sizeof(float))
+    cdef isize i, k, output, depth = round_up(width, DEPTH_UNIT)
+    cdef float* x = <float*>allocate(depth * sizeof(float))
     cdef const char* row
-    cdef isize i, k
-    if x == NULL:
-        raise MemoryError
+    cdef char* strip
     with nogil:
         for i in range(count):
             row = <char*>source + i * source_stride_bytes
+            strip, output = <char*>address + (first + i) // STRIP * strip_bytes(format, depth), (first + i) % STRIP
             if format == FP16:
                 memcpy(x, row, 2 * width)
             else:
                 widen(source_format, row, x, width, (<float*>source_scales)[i] if source_scales else 1)
-                fill(x, width, matrix.depth, 0)
+                fill(x, width, depth, 0)
                 for k in range(width if column_scales else 0):
                     x[k] *= (<float*>column_scales)[k]
-                if format == INT8:
-                    scales_of(&matrix)[first + i] = quantize_weights(x, matrix.depth)
-                elif format == BF16:
-                    narrow(BF16, x, <char*>x, matrix.depth)
-            scatter(
-                <char*>x, matrix.depth * element_bytes(format) // 4, <char*>address, first + i,
-                0x80808080u if format == INT8 else 0,
-            )
+            if format == INT8:
+                pack_int8(x, depth, strip, output)
+                continue
+            if format == BF16:
+                narrow(BF16, x, <char*>x, depth)
+            scatter(<char*>x, depth * element_bytes(format) // 4, strip, output, 0)
     free(x)
 
 
-cdef float quantize_weights(float* x, isize depth) noexcept nogil:
-    """Turn a row into bytes in place, and return its scale: NaN if a value was not finite."""
-    cdef float poison = 0
+cdef inline uint16_t quantize_weights(float* x, isize count, char* out) noexcept nogil:
+    """Round one group to bytes. Returns its scale as bf16: not finite if a value was not."""
+    cdef vf squares = v_splat(0)
     cdef isize k
-    for k from 0 <= k < depth by GROUP:
-        if depth - k >= GROUP:
-            rotate(x + k, GROUP)
-        else:
-            rotate(x + k, DEPTH_UNIT)
-        poison += x[k] * 0
-    cdef float scale = fit_scale(x, depth, WEIGHT_NORM, False)
-    round_to_bytes(x, depth, scale, <char*>x)
-    return scale + poison
+    cdef uint32_t bits
+    rotate(x, count)
+    for k from 0 <= k < count by RUN:
+        squares = v_max(squares, half_squares(x + k))
+    cdef float scale = max(peak_scale(x, count), sqrtf(v_peak(squares)) * (<float>1 / (WEIGHT_NORM - NORM_ROUNDING)))
+    memcpy(&bits, &scale, 4)
+    bits = (bits + 0xFFFF) >> 16 << 16 if isfinite(scale) else 0x7FC00000u  # upwards, to keep the limits
+    memcpy(&scale, &bits, 4)
+    round_to_bytes(x, count, v_splat(scale), out)
+    return bits >> 16
+
+
+cdef void pack_int8(float* x, isize depth, char* strip, isize output) noexcept nogil:
+    """Destroys x."""
+    cdef uint16_t* scales = <uint16_t*>strip + output
+    cdef isize group, last = depth // GROUP
+    for group in range(last):
+        scales[group * STRIP] = quantize_weights(x + group * GROUP, GROUP, <char*>x + group * GROUP)
+    if depth % GROUP:
+        scales[last * STRIP] = quantize_weights(x + last * GROUP, DEPTH_UNIT, <char*>x + last * GROUP)
+    scatter(<char*>x, depth // 4, strip + scales_bytes(depth), output, 0x80808080u)
 
 
 DEPTH_COLUMNS = DEPTH_UNIT

@@ -27,30 +27,30 @@ def read_memory(uintptr_t address, isize size_bytes):
     return v_sum(sums[0] + sums[1] + sums[2] + sums[3])
 
 
-def spin_products(Format format, isize rounds):
-    """Issue the format's multiply-adds on registers alone. Returns (operations, a sum that keeps them alive)."""
-    cdef vf[ACCUMULATORS] sums
-    cdef vi[ACCUMULATORS] part
-    cdef vf x = v_splat(<float>1 / rounds), total = v_splat(0)
-    cdef isize i, products = 4 if format == INT8 else 2 if operand_format(format) == BF16 else 1
+cdef inline float spin(Format format, isize count) noexcept nogil:
+    cdef vi[ACCUMULATORS] sums
+    cdef vi[STRIP_VECTORS] weights
+    cdef vf x = v_splat(<float>1 / count), total = v_splat(0)
+    cdef isize i, chains = ACCUMULATORS - (2 if format == INT8 and NARROW_DOT else 0)  # it needs a spare register
+    for i in range(chains):
+        sums[i], weights[i % STRIP_VECTORS] = v_bits(v_splat(i)), v_bits(x)
+    for _ in range(count // chains):
+        for i in range(chains):
+            if format == FP32:
+                sums[i] = v_bits(v_add_product(v_from_bits(sums[i]), x, x))
+            elif format == BF16:
+                sums[i] = v_bits(v_dot_bf16(v_from_bits(sums[i]), v_bits(x), v_bits(x)))
+            elif i % STRIP_VECTORS == 0:
+                dot_strip(&sums[i], weights, v_bits(x))
+    for i in range(chains):
+        total = total + v_from_bits(sums[i])
+    return v_sum(total)
+
+
+def spin_products(Format weights, isize count):
+    """Multiply and add as tiles do, on registers alone. Returns (operations, a sum that keeps them alive)."""
+    cdef Format format = operand_format(weights)
+    cdef float total
     with nogil:
-        for i in range(ACCUMULATORS):
-            sums[i] = v_splat(i)
-            part[i] = v_bits(sums[i])
-        if format == INT8:
-            for _ in range(rounds):
-                for i in range(ACCUMULATORS):
-                    part[i] = dot_bytes(part[i], v_bits(x), v_bits(x))
-                    if NARROW_DOT and i % 4 == 0:  # one widening for every four steps
-                        part[i + 1] = dot_close(part[i + 1], part[i])
-        elif products == 2:
-            for _ in range(rounds):
-                for i in range(ACCUMULATORS):
-                    sums[i] = v_dot_bf16(sums[i], v_bits(x), v_bits(x))
-        else:
-            for _ in range(rounds):
-                for i in range(ACCUMULATORS):
-                    sums[i] = v_fma(x, x, sums[i])
-        for i in range(ACCUMULATORS):
-            total = total + sums[i] + v_from_int(part[i])
-    return 2 * products * LANES * ACCUMULATORS * rounds, v_sum(total)
+        total = spin(INT8, count) if format == INT8 else spin(BF16, count) if format == BF16 else spin(FP32, count)
+    return 2 * (4 // element_bytes(format)) * LANES * count, total

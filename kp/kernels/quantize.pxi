@@ -1,12 +1,13 @@
 # Number formats: the rotation, rounding to int8, and the forms in which activations meet weights.
 #
 # int8 values are rotated in groups of 128 columns (the last may be 64): fixed random signs, then a
-# Hadamard transform. Weights have a scale a row, activations a scale a group.
+# Hadamard transform. Each group of a row has a scale.
 #
-# Without a byte dot product, sums are fast only in 16 bits. So a run of 16 columns is seen as two
-# octets, the columns 0, 1 and the columns 2, 3 modulo 4, and scales keep every octet's Euclidean norm
-# within WEIGHT_NORM and, where NARROW_DOT, ACTIVATION_NORM. By Cauchy-Schwarz an octet's products then
-# sum to at most 208 * 157 < 2^15. Rotated values are near Gaussian, so the norms seldom set the scale.
+# Without a byte dot product (NARROW_DOT), sums are fast only in 16 bits. So a run of 32 columns is seen
+# as two halves, the columns 0, 1 and the columns 2, 3 modulo 4. The weights' scales keep the Euclidean
+# norm of every half within WEIGHT_NORM, on every CPU, which costs them about a seventh of a bit.
+# Each half of the activations is scaled to a norm within ACTIVATION_NORM, by an integer multiple of the
+# group's scale. By Cauchy-Schwarz a half's products then sum to at most 208 * 157 < 2^15.
 
 cpdef enum Format:
     FP32
@@ -19,9 +20,13 @@ cdef enum:
     DEPTH_UNIT = 64  # contracted widths are padded with zeros to this
     GROUP_BYTES = GROUP + 4 + 4 * OFFSET_WORDS  # of activations: bytes, scale, dot offsets
     GROUP_VECTORS = GROUP // LANES
-    RUN_VECTORS = 16 // LANES
+    RUN = 32
+    RUN_VECTORS = RUN // LANES
+    GROUP_RUNS = GROUP // RUN
     WEIGHT_NORM = 208
     ACTIVATION_NORM = 157
+    NORM_ROUNDING = 2  # the most that rounding adds to a half's norm
+    MOST_MULTIPLIER = 4096  # a group's eight halves then sum within 31 bits
 
 cdef float[GROUP] SIGNS  # part of the packed format
 cdef float[4][16] BUTTERFLY  # [stage][lane]: -1 in the upper lane of each pair
@@ -102,49 +107,94 @@ cdef inline void rotate(float* x, isize count) noexcept nogil:
         v_store(x + i * LANES, v[i] * v_splat(0.125 if count == 64 else 0.08838834764831845))
 
 
-cdef inline float fit_scale(const float* x, isize count, float norm, bint pairs) noexcept nogil:
-    """The least scale that keeps x / scale within 127, and each rounded octet within `norm` (0: any).
-
-    With `pairs`, sums of neighbours also stay within 127, so that their products with w + 128 fit.
-    """
-    cdef vf peak = v_splat(0), squares = v_splat(0), v
-    cdef vf[RUN_VECTORS] octets
-    cdef isize run, i
-    for run in range(0, count, 16):
-        for i in range(RUN_VECTORS):
-            v = v_load(x + run + i * LANES)
-            peak = v_max(peak, v_abs(v))
-            if pairs:
-                peak = v_max(peak, v_abs(v + v_swap(v, 1)))
-            octets[i] = v * v
-        if norm:  # summed across distances 8, 4 and 1, in that order on every CPU
-            if LANES == 4:
-                v = (octets[0] + octets[8 // LANES]) + (octets[4 // LANES] + octets[12 // LANES])
-            else:
-                v = octets[0] + (octets[8 // LANES] if LANES == 8 else v_swap(octets[0], 8))
-                v = v + v_swap(v, 4)
-            squares = v_max(squares, v + v_swap(v, 1))
-    cdef float scale = v_peak(peak) / <float>127, by_norm
-    if norm:
-        by_norm = sqrtf(v_peak(squares)) / (norm - <float>1.5)  # rounding adds at most sqrt(8) / 2
-        if by_norm > scale:
-            scale = by_norm
-    return scale + <float>1e-20  # smaller values have squares that underflow
+cdef inline vf half_sums(vf v) noexcept nogil:
+    if LANES > 8:
+        v = v + v_swap(v, 8)
+    if LANES > 4:
+        v = v + v_swap(v, 4)
+    return v + v_swap(v, 1)
 
 
-cdef inline void round_to_bytes(const float* x, isize count, float scale, char* out) noexcept nogil:
-    cdef vf inverse = v_splat(<float>1 / scale)
+cdef inline vf half_squares(const float* run) noexcept nogil:
+    """In each lane, the squared norm of its half of the run. The order of sums is the same on every CPU."""
+    cdef vf[RUN_VECTORS] v
+    cdef isize i, fold
+    for i in range(RUN_VECTORS):
+        v[i] = v_load(run + i * LANES) * v_load(run + i * LANES)
+    for fold in range(1, 4):
+        for i in range(RUN_VECTORS >> fold):
+            v[i] = v[i] + v[i + (RUN_VECTORS >> fold)]
+    return half_sums(v[0])
+
+
+cdef inline float peak_scale(const float* x, isize count) noexcept nogil:
+    """The least scale that keeps x / scale within 127. It is never so small that squares underflow."""
+    cdef vf even = v_splat(0), odd = v_splat(0)
     cdef isize i
-    for i from 0 <= i < count by LANES:
-        v_store_i8(out + i, v_round(v_load(x + i) * inverse))
+    for i from 0 <= i < count by 2 * LANES:
+        even, odd = v_max(even, v_abs(v_load(x + i))), v_max(odd, v_abs(v_load(x + i + LANES)))
+    return v_peak(v_max(even, odd)) / <float>127 + <float>1e-20
+
+
+cdef inline vi round_to_bytes(const float* x, isize count, vf scale, char* out) noexcept nogil:
+    """Whole runs. Returns the bytes' sum in each lane."""
+    cdef vf inverse = v_splat(1) / scale
+    cdef vi[RUN_VECTORS] rounded
+    cdef vi total = v_bits(v_splat(0))
+    cdef isize k, i
+    for k from 0 <= k < count by RUN:
+        for i in range(RUN_VECTORS):
+            rounded[i] = v_round(v_load(x + k + i * LANES) * inverse)
+            total = total + rounded[i]
+        v_store_run(out + k, rounded)
+    return total
+
+
+cdef inline vf half_scales(const float* run) noexcept nogil:
+    """In each lane, the least scale for its half. Sums of neighbours stay within 127 too, since the
+    instruction adds their products with w + 128 in 16 bits, and saturates."""
+    cdef vf v, peak = v_splat(0)
+    cdef isize i
+    for i in range(RUN_VECTORS):
+        v = v_load(run + i * LANES)
+        peak = v_max(peak, v_max(v_abs(v), v_abs(v + v_swap(v, 1))))
+    if LANES > 4:
+        peak = v_max(peak, v_swap(peak, 4))
+    peak = v_max(peak, v_swap(peak, 1)) * v_splat(<float>1 / 127)
+    return v_max(peak, v_sqrt(half_squares(run)) * v_splat(<float>1 / (ACTIVATION_NORM - NORM_ROUNDING)))
+
+
+cdef inline float round_halves(const float* x, isize count, char* out) noexcept nogil:
+    cdef vf[GROUP_RUNS] scales
+    cdef vf largest = v_splat(0)
+    cdef vi multipliers, sums
+    cdef uint32_t* words = <uint32_t*>(out + GROUP + 4)
+    cdef isize run
+    for run in range(count // RUN):
+        scales[run] = half_scales(x + run * RUN) + v_splat(1e-20)
+        largest = v_max(largest, scales[run])
+    cdef float scale = v_peak(largest) * (<float>1 / MOST_MULTIPLIER)
+    for run in range(count // RUN):
+        multipliers = v_round(v_fma(scales[run], v_splat(<float>1 / scale), v_splat(0.51)))  # upwards
+        sums = round_to_bytes(x + run * RUN, RUN, v_from_int(multipliers) * v_splat(scale), out + run * RUN)
+        words[run] = v_halves(v_round(half_sums(v_from_int(sums)) * v_splat(-128)))
+        words[GROUP_RUNS + run] = v_halves(multipliers)
+    return scale
 
 
 cdef inline void quantize_group(float* x, isize count, char* out) noexcept nogil:
+    """Writes the bytes, their scale, and offsets that cancel what the weights' +128 adds to a sum."""
+    cdef float scale
+    cdef vi sums
     rotate(x, count)
-    cdef float scale = fit_scale(x, count, ACTIVATION_NORM if NARROW_DOT else 0, NARROW_DOT)
-    round_to_bytes(x, count, scale, out)
+    if NARROW_DOT:
+        scale = round_halves(x, count, out)
+    else:
+        scale = peak_scale(x, count)
+        sums = round_to_bytes(x, count, v_splat(scale), out)
+        if OFFSET_WORDS:
+            (<int32_t*>(out + GROUP + 4))[0] = <int32_t>(-128 * v_sum(v_from_int(sums)))
     (<float*>(out + GROUP))[0] = scale
-    dot_offsets(<int8_t*>out, count, out + GROUP + 4)
 
 
 cdef inline Format operand_format(Format weights) noexcept nogil:

@@ -64,6 +64,9 @@ cdef void run_encode(const void* arguments, Thread* t) noexcept nogil:
         k = unit % groups * GROUP
         while k < op.x.width and unit < stop:
             count = min(op.x.width - k, <isize>GROUP)
+            if row + 1 < t.rows.count:
+                expect(floats_at(&op.x, row + 1, head) + k, count * sizeof(float), False)
+                expect(at(&op.out, row + 1, head) + encoded_bytes(op.out_format, k), GROUP_BYTES, True)
             if op.gain:
                 apply_gain(x + k, <float*>op.gain + k, factor, y, count)
             else:

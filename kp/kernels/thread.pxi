@@ -69,6 +69,13 @@ cdef inline float* floats_at(const View* view, isize row, isize head) noexcept n
     return <float*>at(view, row, head)
 
 
+cdef void* allocate(isize size_bytes) except NULL:
+    cdef void* memory = calloc(1, max(size_bytes, 1))
+    if memory == NULL:
+        raise MemoryError
+    return memory
+
+
 cdef inline void* take(Thread* t, isize size_bytes) noexcept nogil:
     """Scratch that is this thread's until the op ends. Not zeroed."""
     cdef char* start = t.scratch + t.scratch_used

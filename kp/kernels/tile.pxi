@@ -5,11 +5,16 @@
 
 cdef enum:
     PANEL = ACCUMULATORS // (TILE_ROWS * STRIP_VECTORS)  # strips in a full tile
-    WIDEST = 4 // STRIP_VECTORS  # strips in a tile of few rows, which needs more sums to hide latency
+    WIDEST = 4  # strips in a tile of few rows, which needs more sums to hide latency
+    MOST_VECTORS = WIDEST * STRIP_VECTORS
+    STREAMS = 4  # a core reads this many faster than one, and more no faster
+    MOST_LINES = 32
 
-cdef struct Ahead:  # weights to fetch from memory while a tile computes
+# Weights to fetch from memory while a tile computes
+cdef struct Ahead:
     const char* next
-    isize lines  # for every 256 bytes of a strip's length that the tile walks
+    isize lines  # at each turn of the tile's loop
+    isize offsets[MOST_LINES]  # from `next`
     isize step_bytes
 
 cdef struct Tile:
@@ -17,17 +22,28 @@ cdef struct Tile:
     const char* strips
     isize strip_bytes
     isize depth  # a multiple of 64 for INT8, else of 2
-    float* out  # [rows][out_stride]; int8 sums still lack the weights' scales
+    float* out  # [rows][out_stride]
     isize out_stride
     bint accumulate  # go on from the sums in `out`; floats only
     Ahead ahead
 
 
-cdef inline const char* fetch(const char* line, isize lines, isize step_bytes) noexcept nogil:
-    for _ in range(lines):
-        prefetch(line)
-        line += step_bytes
-    return line
+cdef inline isize strips_at_once(isize rows) noexcept nogil:
+    cdef isize fitting = ACCUMULATORS * 2 // 3 // (rows * STRIP_VECTORS)
+    return max(WIDEST if fitting >= WIDEST else 2 if fitting >= 2 else 1, <isize>PANEL)
+
+
+cdef inline bint reads_directly(Format format, isize rows) noexcept nogil:
+    """Whether one tile takes these rows through several strips. If so it reads memory in enough streams,
+    and does best by fetching just ahead of itself."""
+    return format == INT8 and rows <= TILE_ROWS and strips_at_once(rows) > 1
+
+
+cdef inline const char* fetch(const char* line, const Ahead* ahead) noexcept nogil:
+    cdef isize i
+    for i in range(ahead.lines):
+        prefetch(line + ahead.offsets[i])
+    return line + ahead.step_bytes
 
 
 cdef inline const char* lane_group(const char* words, isize stride_bytes, isize vector) noexcept nogil:
@@ -35,14 +51,17 @@ cdef inline const char* lane_group(const char* words, isize stride_bytes, isize 
 
 
 cdef inline void int8_tile(Tile* tile, const char* w, float* out, isize rows, isize vectors) noexcept nogil:
-    cdef vi[TILE_ROWS][4] total, part
-    cdef vi[4] weights
+    cdef vi[TILE_ROWS][MOST_VECTORS] total, part
+    cdef vi[MOST_VECTORS] weights
     cdef vi x
-    cdef vf[TILE_ROWS][4] sums
+    cdef vf[TILE_ROWS][MOST_VECTORS] sums
     cdef const char* row[TILE_ROWS]
+    cdef vf scale
+    cdef const char* scales = w
     cdef const char* line = tile.ahead.next
+    w += scales_bytes(tile.depth)
     cdef isize r, v, k, run, word, group = 0
-    cdef isize stride = tile.strip_bytes, lines = tile.ahead.lines, step = tile.ahead.step_bytes
+    cdef isize stride = tile.strip_bytes
     for r in range(rows):
         row[r] = tile.x[r]
         for v in range(vectors):
@@ -51,25 +70,29 @@ cdef inline void int8_tile(Tile* tile, const char* w, float* out, isize rows, is
         for r in range(rows):
             for v in range(vectors):
                 total[r][v] = dot_start(row[r] + group + GROUP + 4)
-        for run in range(min(tile.depth - k, <isize>GROUP) // 16):
-            line = fetch(line, lines, step)
+        for run in range(min(tile.depth - k, <isize>GROUP) // RUN):
+            line = fetch(line, &tile.ahead)
             for r in range(rows):
                 for v in range(vectors):
                     part[r][v] = dot_open(total[r][v], row[r] + group + GROUP + 4, run)
-            for word in range(4):
+            for word in range(RUN // 4):
                 for v in range(vectors):
                     weights[v] = dot_weights(lane_group(w + word * 64, stride, v))
+                for v in range(vectors // STRIP_VECTORS if reads_directly(INT8, rows) else 0):
+                    prefetch_near(w + word * 64 + v * stride + NEAR_BYTES)
                 for r in range(rows):
-                    x = v_bits(v_broadcast(row[r] + group + run * 16 + word * 4))
-                    for v in range(vectors):
-                        part[r][v] = dot_bytes(part[r][v], weights[v], x)
+                    x = v_bits(v_broadcast(row[r] + group + run * RUN + word * 4))
+                    for v in range(vectors // STRIP_VECTORS):
+                        dot_strip(&part[r][v * STRIP_VECTORS], &weights[v * STRIP_VECTORS], x)
             for r in range(rows):
                 for v in range(vectors):
-                    total[r][v] = dot_close(total[r][v], part[r][v])
-            w += 256
-        for r in range(rows):
-            for v in range(vectors):
-                sums[r][v] = v_fma(v_from_int(total[r][v]), v_broadcast(row[r] + group + GROUP), sums[r][v])
+                    total[r][v] = dot_close(total[r][v], part[r][v], row[r] + group + GROUP + 4, run)
+            w += RUN * STRIP
+        for v in range(vectors):
+            scale = v_widen(BF16, scales + v // STRIP_VECTORS * stride + v % STRIP_VECTORS * LANES * 2)
+            for r in range(rows):
+                sums[r][v] = v_fma(v_from_int(total[r][v]) * scale, v_broadcast(row[r] + group + GROUP), sums[r][v])
+        scales += STRIP * 2
         group += GROUP_BYTES
     for r in range(rows):
         for v in range(vectors):
@@ -92,20 +115,19 @@ cdef inline vf pair_member(Format format, const char* p, isize second) noexcept 
 cdef inline void float_tile(
     Format format, Tile* tile, const char* w, float* out, isize rows, isize vectors
 ) noexcept nogil:
-    cdef vf[TILE_ROWS][4] sums
-    cdef vf[4] weights
+    cdef vf[TILE_ROWS][MOST_VECTORS] sums
+    cdef vf[MOST_VECTORS] weights
     cdef vf x
     cdef const char* row[TILE_ROWS]
     cdef const char* line = tile.ahead.next
     cdef isize r, v, pair, member, members = 1 if operand_format(format) == BF16 else 2
-    cdef isize stride = tile.strip_bytes, lines = tile.ahead.lines, step = tile.ahead.step_bytes
+    cdef isize stride = tile.strip_bytes
     for r in range(rows):
         row[r] = tile.x[r]
         for v in range(vectors):
             sums[r][v] = v_load(out + r * tile.out_stride + v * LANES) if tile.accumulate else v_splat(0)
     for pair in range(tile.depth // 2):
-        if pair % (2 if format == FP32 else 4) == 0:
-            line = fetch(line, lines, step)
+        line = fetch(line, &tile.ahead)
         for member in range(members):
             for v in range(vectors):
                 weights[v] = pair_member(format, lane_group(w, stride, v), member)
@@ -115,16 +137,12 @@ cdef inline void float_tile(
                     if members == 1:
                         sums[r][v] = v_dot_bf16(sums[r][v], v_bits(weights[v]), v_bits(x))
                     else:
-                        sums[r][v] = v_fma(weights[v], x, sums[r][v])
+                        sums[r][v] = v_add_product(sums[r][v], weights[v], x)
         w += strip_bytes(format, 2)
     for r in range(rows):
         for v in range(vectors):
             v_store(out + r * tile.out_stride + v * LANES, sums[r][v])
     tile.ahead.next = line
-
-
-cdef inline isize strips_at_once(Format format, isize rows) noexcept nogil:
-    return WIDEST if format != INT8 and rows * 4 <= ACCUMULATORS - 4 else PANEL
 
 
 cdef inline void one_tile(Format format, Tile* tile, isize rows, isize strip, isize strips) noexcept nogil:
@@ -136,7 +154,7 @@ cdef inline void one_tile(Format format, Tile* tile, isize rows, isize strip, is
 
 
 cdef inline void sweep(Format format, Tile* tile, isize rows, isize strips) noexcept nogil:
-    cdef isize strip = 0, wide = strips_at_once(format, rows)
+    cdef isize strip = 0, wide = strips_at_once(rows)
     while wide > 1 and strip + wide <= strips:
         one_tile(format, tile, rows, strip, wide)
         strip += wide
@@ -182,12 +200,27 @@ ctypedef void (*Multiply)(Tile* tile, isize rows, isize strips) noexcept nogil
 cdef Multiply[4] MULTIPLY = [multiply_fp32, multiply_fp16, multiply_bf16, multiply_int8]
 
 
+cdef inline isize turns_of(Format format, isize rows, isize strips, isize depth) noexcept nogil:
+    """How often one multiplication of this shape prefetches."""
+    cdef isize wide = strips_at_once(rows)
+    return (strips // wide + strips % wide) * (depth // (RUN if format == INT8 else 2))
+
+
+cdef inline void fetch_nothing(Ahead* ahead) noexcept nogil:
+    ahead.next, ahead.lines, ahead.step_bytes = NULL, 0, 0
+
+
 cdef inline void plan_fetch(
-    Tile* tile, Format format, isize rows, isize strips, isize calls, const char* start, isize size_bytes
+    Ahead* ahead, const char** blocks, isize count, isize block_bytes, isize turns
 ) noexcept nogil:
-    """Spread the fetching of these bytes evenly over the next `calls` multiplications of this shape."""
-    cdef isize wide = strips_at_once(format, rows)
-    cdef isize turns = calls * (strips // wide + strips % wide) * ceil_div(strip_bytes(format, tile.depth), 256)
-    tile.ahead.next = start
-    tile.ahead.lines = min(ceil_div(size_bytes, 64 * turns), <isize>16)
-    tile.ahead.step_bytes = min(ceil_div(size_bytes, turns * max(tile.ahead.lines, 1)), <isize>64)
+    """Fetch a few blocks side by side, evenly over this many turns."""
+    cdef isize lines = min(ceil_div(block_bytes, 64 * turns), MOST_LINES // count)  # of a block, in a turn
+    cdef isize streams = max(min(lines, STREAMS // count), 1)
+    cdef isize block, stream, line, stream_bytes = block_bytes // streams
+    lines = min(ceil_div(lines, streams), MOST_LINES // (count * streams))
+    ahead.next, ahead.lines, ahead.step_bytes = blocks[0], 0, min(ceil_div(stream_bytes, turns), 64 * lines)
+    for line in range(lines):
+        for block in range(count):
+            for stream in range(streams):
+                ahead.offsets[ahead.lines] = blocks[block] - blocks[0] + stream * stream_bytes + 64 * line
+                ahead.lines += 1

@@ -4,7 +4,7 @@ cdef extern from "vector.h" nogil:
     # Vectors of LANES floats and int32. Cython takes them for scalars, so C's operators apply by lane.
     ctypedef float vf
     ctypedef int vi
-    enum: LANES, ACCUMULATORS, TILE_ROWS, OFFSET_WORDS, NARROW_DOT, BF16_DOT
+    enum: LANES, ACCUMULATORS, TILE_ROWS, NEAR_BYTES, OFFSET_WORDS, NARROW_DOT, BF16_DOT
 
     vf v_load(const void* p)
     vi v_load_u16(const void* p)
@@ -13,8 +13,9 @@ cdef extern from "vector.h" nogil:
     vf v_splat(float x)
     void v_store(void* p, vf v)
     void v_store_bf16(void* p, vf v)  # to nearest even
-    void v_store_i8(void* p, vi v)
+    void v_store_run(void* p, const vi* v)  # 32 lanes, as bytes
     float v_first(vf v)
+    uint32_t v_halves(vi v)  # the low 16 bits of lanes 0 and 2
 
     vi v_bits(vf v)
     vf v_from_bits(vi v)
@@ -26,24 +27,25 @@ cdef extern from "vector.h" nogil:
     vi v_shift_right(vi v, int bits)  # logical
 
     vf v_fma(vf a, vf b, vf c)  # a * b + c
+    vf v_add_product(vf total, vf a, vf b)  # the same, in total's register
     vf v_max(vf a, vf b)  # NaN where b is
     vf v_abs(vf v)
+    vf v_sqrt(vf v)  # only where NARROW_DOT
     vf v_swap(vf v, int distance)  # lane i takes lane i ^ distance, a constant power of two
     vf v_zero_below(vf x, vf floor, vf v)  # 0 where x < floor, else v
     vf v_dot_bf16(vf total, vi a, vi b)  # only where BF16_DOT
 
     # The exact sum over one group of activations and weights stored as w + 128 is:
     #   total = dot_start(offsets)
-    #   for each run of 16 columns:
+    #   for each run of 32 columns:
     #       part = dot_open(total, offsets, run)
-    #       four times: part = dot_bytes(part, dot_weights(w), four activations in every lane)
-    #       total = dot_close(total, part)
-    void dot_offsets(const int8_t* x, int64_t count, char* offsets)
+    #       eight times: dot_strip(part, dot_weights(w), four activations in every lane)
+    #       total = dot_close(total, part, offsets, run)
     vi dot_start(const char* offsets)
     vi dot_open(vi total, const char* offsets, int64_t run)
     vi dot_weights(const char* p)
-    vi dot_bytes(vi part, vi w, vi x)
-    vi dot_close(vi total, vi part)
+    void dot_strip(vi* part, const vi* w, vi x)  # on the vectors of 16 outputs
+    vi dot_close(vi total, vi part, const char* offsets, int64_t run)
 
 cdef extern from "system.h" nogil:
     enum: CHECKED
@@ -55,7 +57,9 @@ cdef extern from "system.h" nogil:
     void futex_sleep(uint32_t* word, uint32_t seen, int64_t nanoseconds)
     void futex_wake(uint32_t* word)
     void cpu_relax()
-    void prefetch(const void* p)
+    void prefetch(const void* p)  # into L2
+    void prefetch_near(const void* p)  # into L1
+    void prefetch_to_write(const void* p)
     void forbid(const void* p, size_t size)  # in a checked build, touching these bytes is an error
     void permit(const void* p, size_t size)
 
@@ -66,6 +70,16 @@ cdef inline isize ceil_div(isize a, isize b) noexcept nogil:
 
 cdef inline isize round_up(isize a, isize b) noexcept nogil:
     return ceil_div(a, b) * b
+
+
+cdef inline void expect(const void* start, isize size_bytes, bint to_write) noexcept nogil:
+    """Ask early for lines that another core probably holds."""
+    cdef isize offset
+    for offset from 0 <= offset < size_bytes by 64:
+        if to_write:
+            prefetch_to_write(<char*>start + offset)
+        else:
+            prefetch(<char*>start + offset)
 
 
 cdef inline float v_sum(vf v) noexcept nogil:

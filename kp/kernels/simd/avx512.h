@@ -4,6 +4,7 @@
 #define LANES 16
 #define ACCUMULATORS 24
 #define TILE_ROWS 6
+#define NEAR_BYTES 768
 #define OFFSET_WORDS 1
 #define NARROW_DOT 0
 KP_VECTOR_TYPES
@@ -14,7 +15,10 @@ KP_INLINE vi v_round(vf v) { return (vi)_mm512_cvtps_epi32(v); }
 KP_INLINE vi v_load_u16(const void *p) { return (vi)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
 KP_INLINE vi v_load_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
 KP_INLINE vf v_from_f16(vi v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)v)); }
-KP_INLINE void v_store_i8(void *p, vi v) { _mm_storeu_si128(p, _mm512_cvtsepi32_epi8((__m512i)v)); }
+
+KP_INLINE void v_store_run(void *p, const vi *v) {
+    for (int i = 0; i < 2; i++) _mm_storeu_si128((__m128i *)p + i, _mm512_cvtsepi32_epi8((__m512i)v[i]));
+}
 
 KP_INLINE vf v_swap(vf v, int distance) {
     return distance == 1 ? _mm512_permute_ps(v, 0xb1)
@@ -25,18 +29,15 @@ KP_INLINE vf v_swap(vf v, int distance) {
 KP_INLINE vi dot_weights(const char *p) { return (vi)_mm512_loadu_si512(p); }
 KP_INLINE vi dot_start(const char *offsets) { return (vi)_mm512_set1_epi32(*(const int32_t *)offsets); }
 
-/* Assembly, or the compiler copies each accumulator and spills the tile. */
-KP_INLINE vi dot_bytes(vi sum, vi w, vi x) {
-    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+/* These two are assembly, or the compiler copies each accumulator and spills the tile. */
+KP_INLINE vf v_add_product(vf sum, vf a, vf b) {
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
 
-/* What the weights' +128 adds to the group's sum, negated. */
-KP_INLINE void dot_offsets(const int8_t *x, int64_t count, char *offsets) {
-    vi sums = {0};
-    for (int64_t k = 0; k < count; k += 64)
-        sums = dot_bytes(sums, (vi)_mm512_set1_epi8(-128), (vi)_mm512_loadu_si512(x + k));
-    *(int32_t *)offsets = -_mm512_reduce_add_epi32((__m512i)sums);
+KP_INLINE vi dot_bytes(vi sum, vi w, vi x) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
+    return sum;
 }
 
 #ifdef __AVX512BF16__

@@ -4,12 +4,14 @@
 #define LANES 4
 #define ACCUMULATORS 24
 #define TILE_ROWS 6
+#define NEAR_BYTES 512
 #define OFFSET_WORDS 0
 #define NARROW_DOT 0
 #define BF16_DOT 0
 KP_VECTOR_TYPES
 
 KP_INLINE vf v_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
+KP_INLINE vf v_add_product(vf sum, vf a, vf b) { return v_fma(a, b, sum); }
 KP_INLINE vf v_max(vf a, vf b) { return vmaxq_f32(a, b); }
 KP_INLINE vi v_round(vf v) { return vcvtnq_s32_f32(v); }
 KP_INLINE vi v_load_u16(const void *p) { return (vi)vmovl_u16(vreinterpret_u16_u8(vld1_u8(p))); }
@@ -22,10 +24,9 @@ KP_INLINE vi v_load_i8(const void *p) {
     return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(word))));
 }
 
-KP_INLINE void v_store_i8(void *p, vi v) {
-    int16x4_t halves = vqmovn_s32(v);
-    int32_t word = vget_lane_s32(vreinterpret_s32_s8(vqmovn_s16(vcombine_s16(halves, halves))), 0);
-    memcpy(p, &word, 4);
+KP_INLINE void v_store_run(void *p, const vi *v) {
+    for (int i = 0; i < 4; i++)
+        vst1_s8((int8_t *)p + 8 * i, vqmovn_s16(vcombine_s16(vqmovn_s32(v[2 * i]), vqmovn_s32(v[2 * i + 1]))));
 }
 
 /* The instruction takes signed bytes, so the +128 comes off as the weights load. */

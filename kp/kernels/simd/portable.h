@@ -4,6 +4,7 @@
 #define LANES 4
 #define ACCUMULATORS 8
 #define TILE_ROWS 2
+#define NEAR_BYTES 256
 #define OFFSET_WORDS 0
 #define NARROW_DOT 0
 #define BF16_DOT 0
@@ -13,6 +14,7 @@ typedef int16_t vh __attribute__((vector_size(16)));
 typedef uint16_t vuh __attribute__((vector_size(16)));
 
 KP_INLINE vf v_fma(vf a, vf b, vf c) { return a * b + c; }
+KP_INLINE vf v_add_product(vf sum, vf a, vf b) { return v_fma(a, b, sum); }
 KP_INLINE vf v_max(vf a, vf b) { return (vf)(((a > b) & (vi)a) | (~(a > b) & (vi)b)); }
 KP_INLINE vf v_swap(vf v, int d) { return (vf){v[0 ^ d], v[1 ^ d], v[2 ^ d], v[3 ^ d]}; }
 
@@ -30,8 +32,8 @@ KP_INLINE vi v_load_i8(const void *p) {
     return (vi){b[0], b[1], b[2], b[3]};
 }
 
-KP_INLINE void v_store_i8(void *p, vi v) {
-    for (int lane = 0; lane < LANES; lane++) ((int8_t *)p)[lane] = (int8_t)v[lane];
+KP_INLINE void v_store_run(void *p, const vi *v) {
+    for (int i = 0; i < 32; i++) ((int8_t *)p)[i] = (int8_t)v[i / LANES][i % LANES];
 }
 
 KP_INLINE vf v_from_f16(vi v) {

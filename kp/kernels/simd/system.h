@@ -12,6 +12,8 @@
 #define atomic_add(p, amount) __atomic_fetch_add(p, amount, __ATOMIC_SEQ_CST)
 #define atomic_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define prefetch(p) __builtin_prefetch(p, 0, 2)
+#define prefetch_to_write(p) __builtin_prefetch(p, 1, 3)
+#define prefetch_near(p) __builtin_prefetch(p, 0, 3)
 
 static inline void futex_sleep(uint32_t *word, uint32_t seen, int64_t nanoseconds) {
     struct timespec timeout = {nanoseconds / 1000000000, nanoseconds % 1000000000};

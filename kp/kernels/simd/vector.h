@@ -5,7 +5,8 @@
  *   LANES         32-bit lanes in a vector: 4, 8 or 16
  *   ACCUMULATORS  vectors that a register tile may hold
  *   TILE_ROWS     its rows: 6 or 2
- *   OFFSET_WORDS  32-bit words that dot_offsets writes for a group of activations
+ *   NEAR_BYTES    how far ahead a tile that reads straight from memory prefetches
+ *   OFFSET_WORDS  32-bit words that the dot product needs beside a group of activations
  *   NARROW_DOT    1 if byte products are summed in 16 bits (see quantize.pxi)
  *   BF16_DOT      1 if v_dot_bf16 and v_store_bf16 are instructions
  *
@@ -32,6 +33,7 @@ KP_INLINE void v_store(void *p, vf v) { *(vf_unaligned *)p = v; }
 KP_INLINE vf v_splat(float x) { return x - (vf){0}; }
 KP_INLINE vf v_broadcast(const void *p) { return v_splat(*(const float_unaligned *)p); }
 KP_INLINE float v_first(vf v) { return v[0]; }
+KP_INLINE uint32_t v_halves(vi v) { return (uint16_t)v[0] | (uint32_t)v[2] << 16; }
 KP_INLINE vi v_bits(vf v) { return (vi)v; }
 KP_INLINE vf v_from_bits(vi v) { return (vf)v; }
 KP_INLINE vf v_from_int(vi v) { return __builtin_convertvector(v, vf); }
@@ -54,10 +56,14 @@ KP_INLINE void v_store_bf16(void *p, vf v) {
 
 #if !NARROW_DOT
 KP_INLINE vi dot_open(vi sum, const char *offsets, int64_t run) { return sum; }
-KP_INLINE vi dot_close(vi sum, vi run) { return run; }
+KP_INLINE vi dot_close(vi sum, vi part, const char *offsets, int64_t run) { return part; }
+KP_INLINE vf v_sqrt(vf v) { __builtin_trap(); }
+
+KP_INLINE void dot_strip(vi *part, const vi *w, vi x) {
+    for (int i = 0; i < 16 / LANES; i++) part[i] = dot_bytes(part[i], w[i], x);
+}
 #endif
 
 #if !OFFSET_WORDS
-KP_INLINE void dot_offsets(const int8_t *x, int64_t count, char *offsets) {}
 KP_INLINE vi dot_start(const char *offsets) { return (vi){0}; }
 #endif

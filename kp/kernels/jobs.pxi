@@ -1,0 +1,161 @@
+# How a product is cut into jobs, and how each thread finds its next one.
+
+cdef enum:
+    MOST_COLUMNS = 256  # in a job
+    MOST_ROWS = 384
+    FEWEST_ROWS = 96  # in a job of a long product: enough arithmetic to hide reading its weights again
+
+cpdef enum Finish:
+    STORE  # out = factor * x W'
+    ADD  # out += the same; for experts, times each one's gate, in the order of the experts
+    GATED  # out = silu(x G') * (x U'), encoded; matrices come in pairs G, U
+
+cdef struct Matmul:
+    View x  # encoded. With experts and ADD it has a row for each choice, as GATED leaves them
+    View out
+    View choices  # [rows][expert ids, then as many gates]; width 0 without experts
+    uintptr_t matrices
+    isize count  # of heads or experts, else 1
+    Format format
+    Format out_format  # GATED: of the weights that come next
+    Finish finish
+    bint clear  # ADD: start from zero
+    float factor
+
+cdef struct Job:  # some rows times some outputs of one head or expert
+    isize index
+    const Matrix* matrix
+    isize first, rows  # in the order of choices sorted by expert; without experts, plain rows
+    isize column, columns
+
+cdef struct Walk:  # one thread's way through the jobs of an op
+    const Matmul* op
+    isize* starts  # [count + 1]: where each expert's choices begin
+    int32_t* row_of  # for each sorted choice; NULL without experts
+    float* gate_of
+    isize rows, most_rows, columns
+    isize l2_bytes
+    bint by_column  # a task is some outputs of every expert, so that one thread orders each sum
+    isize task
+    isize index, index_task  # the matrix reached, and its first task
+    isize block  # by_column: the next block of that matrix's rows
+    Job job
+
+
+cdef void sort_choices(Walk* walk, Thread* t) noexcept nogil:
+    """Group the rows' choices by expert. Every thread does it, which is cheaper than waiting for one."""
+    cdef const Matmul* op = walk.op
+    cdef isize row, i, slot, top_k = op.choices.width // 2
+    cdef const int32_t* ids
+    cdef isize* starts = <isize*>take(t, (op.count + 2) * sizeof(isize))
+    walk.starts = starts
+    walk.row_of = <int32_t*>take(t, walk.rows * top_k * sizeof(int32_t))
+    walk.gate_of = take_floats(t, walk.rows * top_k)
+    memset(starts, 0, (op.count + 2) * sizeof(isize))
+    for row in range(walk.rows):
+        ids = <int32_t*>at(&op.choices, row, 0)
+        for i in range(top_k):
+            starts[ids[i] + 2] += 1
+    for i in range(op.count):
+        starts[i + 2] += starts[i + 1]
+    for row in range(walk.rows):
+        ids = <int32_t*>at(&op.choices, row, 0)
+        for i in range(top_k):
+            slot = starts[ids[i] + 1]
+            starts[ids[i] + 1] += 1
+            walk.row_of[slot] = <int32_t>row
+            walk.gate_of[slot] = (<float*>ids)[top_k + i]
+
+
+cdef inline const Matrix* matrix_of(const Matmul* op, isize index) noexcept nogil:
+    return <Matrix*>op.matrices + index * (2 if op.finish == GATED else 1)
+
+
+cdef inline isize rows_of(const Walk* walk, isize index) noexcept nogil:
+    """How many rows this worker multiplies by a matrix: none if it holds no part of it."""
+    if matrix_of(walk.op, index).depth == 0:
+        return 0
+    return walk.starts[index + 1] - walk.starts[index] if walk.row_of else walk.rows
+
+
+cdef inline isize tasks_of(const Walk* walk, isize index) noexcept nogil:
+    cdef isize rows = rows_of(walk, index)
+    if rows == 0:
+        return 0
+    return ceil_div(rows, walk.most_rows) * ceil_div(matrix_of(walk.op, index).outputs, walk.columns)
+
+
+cdef isize count_tasks(const Walk* walk) noexcept nogil:
+    cdef isize index, total = 0
+    for index in range(walk.op.count):
+        total += tasks_of(walk, index)
+    return total
+
+
+cdef void set_job(Walk* walk, isize block, isize column) noexcept nogil:
+    cdef Job* job = &walk.job
+    cdef isize rows = rows_of(walk, walk.index)
+    cdef isize tiles = ceil_div(rows, TILE_ROWS), blocks = ceil_div(rows, walk.most_rows)
+    cdef isize start = tiles * block // blocks * TILE_ROWS
+    job.index = walk.index
+    job.matrix = matrix_of(walk.op, walk.index)
+    job.rows = min(tiles * (block + 1) // blocks * TILE_ROWS, rows) - start
+    job.first = start + (walk.starts[walk.index] if walk.row_of else 0)
+    job.column = column
+    job.columns = min(walk.columns, job.matrix.outputs - column)
+
+
+cdef bint seek(Walk* walk, isize task) noexcept nogil:
+    """Move forward to the job of this task. False if there is none."""
+    cdef isize tasks, across
+    while walk.index < walk.op.count:
+        tasks = tasks_of(walk, walk.index)
+        if task < walk.index_task + tasks:
+            across = ceil_div(matrix_of(walk.op, walk.index).outputs, walk.columns)
+            task -= walk.index_task
+            set_job(walk, task // across, task % across * walk.columns)
+            return True
+        walk.index += 1
+        walk.index_task += tasks
+    return False
+
+
+cdef bint next_job(Walk* walk, Thread* t) noexcept nogil:
+    """Set walk.job to this thread's next. False when the op has no more."""
+    cdef const Matmul* op = walk.op
+    if not walk.by_column:
+        walk.task = t.rank if walk.task < 0 else claim(t)
+        return seek(walk, walk.task)
+    while True:
+        if walk.task < 0 or walk.index == op.count:
+            walk.task = t.rank if walk.task < 0 else claim(t)
+            walk.index = 0
+            if walk.task * walk.columns >= op.out.width:
+                return False
+        if walk.block * walk.most_rows < rows_of(walk, walk.index):
+            set_job(walk, walk.block, walk.task * walk.columns)
+            walk.block += 1
+            return True
+        walk.index += 1
+        walk.block = 0
+
+
+cdef void narrow_jobs(Walk* walk, const Thread* t, isize columns) noexcept nogil:
+    """Choose jobs' width, at most `columns`: eight jobs for each thread, to even out their speeds. Less
+    than a panel reads fewer streams or wastes registers, so then it is enough that threads idle under 15%."""
+    cdef isize tasks, least = STRIP * (1 if walk.rows <= 2 else PANEL)
+    walk.columns = columns
+    while walk.columns > least:
+        tasks = ceil_div(walk.op.out.width, walk.columns) if walk.by_column else count_tasks(walk)
+        if tasks >= (8 * t.peers if walk.columns > WIDEST * STRIP else 0.85 * round_up(tasks, t.peers)):
+            break
+        walk.columns //= 2
+
+
+cdef void shorten_jobs(Walk* walk, const Thread* t) noexcept nogil:
+    """Split rows too if a matrix is so narrow that threads would idle. Few rows reread weights, so those
+    are split only until every thread has a job."""
+    cdef isize rows = min(walk.most_rows, walk.rows)
+    while rows > TILE_ROWS and count_tasks(walk) < t.peers * (4 if rows > FEWEST_ROWS else 1):
+        rows = round_up(rows // 2, TILE_ROWS)
+        walk.most_rows = rows
