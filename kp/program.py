@@ -179,6 +179,8 @@ class Program:
     def emit(
         self, kind: str, label: str, out: Tensor, only: Only = Only.ALL, host_wide: bool = False, **reads: Any
     ) -> Tensor:
+        if "weight" in reads and (balance := self._balances.get(reads["x"].buffer)):
+            reads["weight"] = replace(reads["weight"], balance=balance)
         self.ops.append(Op(kind, label, out.buffer.rows, {"out": out}, reads, only, host_wide))
         return out
 
@@ -214,7 +216,7 @@ class Program:
 
     def linear(self, label: str, x: Tensor, blocks: Sequence[Block]) -> Tensor:
         """x times the stacked blocks, for this worker alone."""
-        weight = replace(self.weight([blocks]), balance=self._balances.get(x.buffer))
+        weight = self.weight([blocks])
         out = self.new(weight.sizes[0][0], x.buffer.rows)
         return self.emit("matmul", label, out, x=x, weight=weight, finish="store", factor=1.0)
 
@@ -233,7 +235,7 @@ class Program:
         for block in blocks:
             held.append(block.take_rows(max(part.start - passed, 0), max(part.stop - passed, 0)))
             passed += len(block.rows)
-        weight = replace(self.weight([held], format), balance=self._balances.get(x.buffer))
+        weight = self.weight([held], format)
         mine = out.columns(part.start, part.stop)
         self.emit("matmul", label, mine, x=x, weight=weight, finish="store", factor=factor)
         return out

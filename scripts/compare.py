@@ -28,7 +28,6 @@ from speed_rows import MODELS, ROWS, Row, Run
 import kp
 from kp import KpError
 from kp.measure.speed import WARM_UP_TOKENS, Phase, measure, warm_up
-from kp.measure.speed import decode_speed as decode_speed
 
 
 def time_kp(folder: str, options: dict[str, Any], rows: list[Row]) -> dict[Row, tuple[float, float]]:

@@ -15,6 +15,7 @@ from safetensors.numpy import load_file
 
 import kp
 from kp import KpError, Usage
+from kp.measure.speed import decode_speed
 
 ROOT = Path(__file__).parent.parent
 sys.path.insert(0, str(ROOT / "scripts"))
@@ -168,10 +169,10 @@ def test_batched_decode_counts_only_the_steps_that_all_requests_share() -> None:
     # 0.05 s as they leave. Requests of one wave differ by the moment that each was submitted.
     spans = [(1.0, 3.8), (1.001, 3.801), (2.0, 3.85), (3.0, 3.9)]
     usages = [Usage(16, 11, 0, first, last - first) for first, last in spans]
-    assert compare.decode_speed(usages) == pytest.approx(4 / 0.1)
-    assert compare.decode_speed([Usage(512, 11, 0, 5.0, 2.0)]) == pytest.approx(10 / 2.0)
+    assert decode_speed(usages) == pytest.approx(4 / 0.1)
+    assert decode_speed([Usage(512, 11, 0, 5.0, 2.0)]) == pytest.approx(10 / 2.0)
     with pytest.raises(KpError, match="at once"):
-        compare.decode_speed([Usage(16, 11, 0, 1.0, 1.0), Usage(16, 11, 0, 3.0, 1.0)])
+        decode_speed([Usage(16, 11, 0, 1.0, 1.0), Usage(16, 11, 0, 3.0, 1.0)])
 
 
 def test_the_table_gives_medians_of_each_rounds_ratio(tmp_path: Path) -> None:

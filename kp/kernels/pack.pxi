@@ -75,20 +75,33 @@ def pack_rows(
     free(x)
 
 
-cdef inline uint16_t quantize_weights(float* x, isize count, char* out) noexcept nogil:
-    """Round one group to bytes. Returns its scale as bf16: not finite if a value was not."""
-    cdef vf squares = v_splat(0)
-    cdef isize k
+cdef inline uint32_t to_bf16(float x, uint32_t carry) noexcept nogil:
     cdef uint32_t bits
+    memcpy(&bits, &x, 4)
+    return (bits + carry) >> 16 << 16 if isfinite(x) else 0x7FC00000u
+
+
+cdef inline uint16_t quantize_weights(float* x, isize count, char* out) noexcept nogil:
+    """Round one group to bytes. Returns its scale as bf16: NaN if a value was not finite."""
+    cdef float[GROUP] rounded
+    cdef vf squares, largest = v_splat(0), xx = v_splat(0), xq = v_splat(0)
+    cdef isize k
     rotate(x, count)
     for k from 0 <= k < count by RUN:
-        squares = v_max(squares, half_squares(x + k))
-    cdef float scale = max(peak_scale(x, count), sqrtf(v_peak(squares)) * (<float>1 / (WEIGHT_NORM - NORM_ROUNDING)))
-    memcpy(&bits, &scale, 4)
-    bits = (bits + 0xFFFF) >> 16 << 16 if isfinite(scale) else 0x7FC00000u  # upwards, to keep the limits
-    memcpy(&scale, &bits, 4)
-    round_to_bytes(x, count, v_splat(scale), out)
-    return bits >> 16
+        squares = half_products(x + k, x + k)
+        largest, xx = v_max(largest, squares), xx + squares
+    cdef float scale = sqrtf(v_peak(largest)) * (<float>1 / (WEIGHT_NORM - NORM_ROUNDING))
+    cdef uint32_t bits = to_bf16(max(peak_scale(x, count), scale), 0xFFFF)  # upwards, to keep the limits
+    cdef vf step = v_broadcast(&bits)
+    for k from 0 <= k < count by LANES:
+        v_store(&rounded[k], v_from_int(v_round(v_load(x + k) * (v_splat(1) / step))))
+    for k from 0 <= k < count by RUN:
+        xq = xq + half_products(x + k, &rounded[k])
+    round_to_bytes(x, count, step, out)
+    # One large weight rotates to equal values, which all round the same way. So the scale is fitted
+    # again, to leave no error along the group itself.
+    scale = v_first(xq + v_swap(xq, 2))
+    return (to_bf16(v_first(xx + v_swap(xx, 2)) / scale, 0x8000) if scale > 1e-15 else bits) >> 16
 
 
 cdef void pack_int8(float* x, isize depth, char* strip, isize output) noexcept nogil:

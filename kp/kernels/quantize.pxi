@@ -7,7 +7,7 @@
 # as two halves, the columns 0, 1 and the columns 2, 3 modulo 4. The weights' scales keep the Euclidean
 # norm of every half within WEIGHT_NORM, on every CPU, which costs them about a seventh of a bit.
 # Each half of the activations is scaled to a norm within ACTIVATION_NORM, by an integer multiple of the
-# group's scale. By Cauchy-Schwarz a half's products then sum to at most 208 * 157 < 2^15.
+# group's scale. By Cauchy-Schwarz a half's products then sum to at most 207 * 158 < 2^15.
 
 cpdef enum Format:
     FP32
@@ -23,8 +23,8 @@ cdef enum:
     RUN = 32
     RUN_VECTORS = RUN // LANES
     GROUP_RUNS = GROUP // RUN
-    WEIGHT_NORM = 208
-    ACTIVATION_NORM = 157
+    WEIGHT_NORM = 207
+    ACTIVATION_NORM = 158  # less the rounding, 4 * 39: one huge input, rotated to equal values, stays exact
     NORM_ROUNDING = 2  # the most that rounding adds to a half's norm
     MOST_MULTIPLIER = 4096  # a group's eight halves then sum within 31 bits
 
@@ -115,12 +115,12 @@ cdef inline vf half_sums(vf v) noexcept nogil:
     return v + v_swap(v, 1)
 
 
-cdef inline vf half_squares(const float* run) noexcept nogil:
-    """In each lane, the squared norm of its half of the run. The order of sums is the same on every CPU."""
+cdef inline vf half_products(const float* a, const float* b) noexcept nogil:
+    """In each lane, the dot product of its halves of two runs. The order of sums is the same on every CPU."""
     cdef vf[RUN_VECTORS] v
     cdef isize i, fold
     for i in range(RUN_VECTORS):
-        v[i] = v_load(run + i * LANES) * v_load(run + i * LANES)
+        v[i] = v_load(a + i * LANES) * v_load(b + i * LANES)
     for fold in range(1, 4):
         for i in range(RUN_VECTORS >> fold):
             v[i] = v[i] + v[i + (RUN_VECTORS >> fold)]
@@ -161,7 +161,7 @@ cdef inline vf half_scales(const float* run) noexcept nogil:
     if LANES > 4:
         peak = v_max(peak, v_swap(peak, 4))
     peak = v_max(peak, v_swap(peak, 1)) * v_splat(<float>1 / 127)
-    return v_max(peak, v_sqrt(half_squares(run)) * v_splat(<float>1 / (ACTIVATION_NORM - NORM_ROUNDING)))
+    return v_max(peak, v_sqrt(half_products(run, run)) * v_splat(<float>1 / (ACTIVATION_NORM - NORM_ROUNDING)))
 
 
 cdef inline float round_halves(const float* x, isize count, char* out) noexcept nogil:

@@ -15,7 +15,7 @@ TINY = 2.0**-126  # the absolute error of one underflow
 FLOATS = {"bf16": bfloat16, "fp16": np.float16, "fp32": np.float32}
 
 STRIP, GROUP, DEPTH_UNIT, RUN = 16, 128, 64, 32
-WEIGHT_NORM, ACTIVATION_NORM, NORM_ROUNDING = 208, 157, 2
+WEIGHT_NORM, ACTIVATION_NORM, NORM_ROUNDING = 207, 158, 2
 MOST_MULTIPLIER = 4096
 # Relative to a group's peak: 11 roundings in rotating and scaling, of terms that sum to sqrt(128) at most.
 ROTATION_ERROR = 12 * U * np.sqrt(GROUP)
@@ -148,7 +148,7 @@ def product(core, format, x, w):
 
 
 def weight_steps(rotated, error):
-    """The scale of each weight, if it is off by this relative error before it is rounded up to bf16."""
+    """Each weight's step, if it is off by this relative error before it is rounded up to bf16."""
     least = np.maximum(abs(rotated) / 127 + LEAST_SCALE, half_norms(rotated) / (WEIGHT_NORM - NORM_ROUNDING))
     fraction, exponent = np.frexp(over_groups(np.max, least) * (1 + error))
     return np.ldexp(np.ceil(fraction * 256) / 256, exponent)
@@ -169,9 +169,17 @@ def int8_error(rotated, steps):
     return steps / 2 + ROTATION_ERROR * over_groups(np.max, abs(rotated))
 
 
+def weight_error(rotated):
+    """The same for weights, whose scale is then fitted to <x, x> / <x, bytes> and rounded to bf16."""
+    error = int8_error(rotated, weight_steps(rotated, SCALE_ERROR))
+    drift = over_groups(np.sum, abs(rotated) * error) / (over_groups(np.sum, rotated**2) + 1e-300)
+    drift = np.minimum(drift, 0.5)  # more only in groups below the least scale, which are not fitted
+    return error + (abs(rotated) + error) * ((1 + U_BF16) / (1 - drift) - 1)
+
+
 def _rounding_up():
     """Halves at the weights' and the activations' norm, for a scale of 1, that rounding lengthens most."""
-    return np.array([[51.51] * 15 + [51.2], [38.51] * 13 + [39.51, 39.51, 40.3]])
+    return np.array([[51.51] * 11 + [50.51] * 4 + [51.3], [38.51] * 8 + [39.51] * 7 + [39.2]])
 
 
 def extremes(rng, width):

@@ -5,6 +5,7 @@ import pytest
 from kernel_reference import (
     FLOATS,
     SCALE_ERROR,
+    U_BF16,
     WEIGHT_NORM,
     assert_within,
     extremes,
@@ -12,9 +13,11 @@ from kernel_reference import (
     held,
     int8_error,
     normal,
+    over_groups,
     padded,
     rotate,
     unpack,
+    weight_error,
     weight_steps,
 )
 from kernel_rig import multiply, pack
@@ -40,9 +43,15 @@ def check_packed(packed, format, floats):
         assert_array_equal(values, padded(floats.astype(FLOATS[format]).astype(np.float64)))
         return
     rotated = rotate(floats)
-    assert (weight_steps(rotated, -SCALE_ERROR) <= scales).all()
-    assert (scales <= weight_steps(rotated, SCALE_ERROR)).all()
-    assert_within(values * scales, rotated, int8_error(rotated, scales))
+    # A step close to a bf16 value may be rounded up to it or to the next.
+    steps = [weight_steps(rotated, error) for error in (-SCALE_ERROR, SCALE_ERROR)]
+    rounded = [over_groups(np.min, abs(values * s - rotated) <= int8_error(rotated, s)) for s in steps]
+    assert np.logical_or(*rounded).all()
+    along = over_groups(np.sum, rotated * values)
+    fitted = along > 1e-14
+    best = over_groups(np.sum, rotated**2)[fitted] / along[fitted]
+    assert_within(scales[fitted], best, (U_BF16 + SCALE_ERROR) * best)
+    assert_within(values * scales, rotated, weight_error(rotated))
     assert abs(values).max() <= 127
     assert half_norms(values).max() <= WEIGHT_NORM
 

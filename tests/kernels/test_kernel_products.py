@@ -2,7 +2,6 @@ import numpy as np
 import pytest
 from kernel_reference import (
     ACTIVATION_NORM,
-    SCALE_ERROR,
     TINY,
     U,
     activation_steps,
@@ -19,7 +18,7 @@ from kernel_reference import (
     rotate,
     rounds_to_bf16,
     unpack,
-    weight_steps,
+    weight_error,
 )
 from kernel_rig import THREADS, Rig, assert_same_bits, chunk, multiply, pack
 from ml_dtypes import bfloat16
@@ -33,7 +32,7 @@ ROWS = [*range(1, 14), 97, 400]
 def check_quantised(actual, core, x, w):
     """Against the product of the unquantised operands, which the rotation leaves as it is."""
     rx, rw = rotate(x), rotate(w)
-    dx, dw = int8_error(rx, activation_steps(core, rx)), int8_error(rw, weight_steps(rw, SCALE_ERROR))
+    dx, dw = int8_error(rx, activation_steps(core, rx)), weight_error(rw)
     most = (abs(rx) + dx) @ (abs(rw) + dw).T
     rounding = (len(groups(rx)) + 4) * (U * most + TINY)
     assert_within(actual, x.astype(np.float64) @ w.T, most - abs(rx) @ abs(rw).T + rounding)
