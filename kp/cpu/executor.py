@@ -1,9 +1,7 @@
 """One worker's pinned threads, running one program."""
 
-import mmap
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from threading import Thread
 
@@ -14,9 +12,8 @@ from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.bind import Binder
 from kp.cpu.layout import LINE_BYTES, Layout, stride_bytes
 from kp.cpu.load import Memory
+from kp.numa import memory
 from kp.program import Chunk, Home, Op, Tensor
-
-_MAP_NORESERVE = 0x4000  # the mmap module names it from Python 3.13
 
 
 @dataclass(frozen=True)
@@ -55,10 +52,7 @@ class Executor:
         self._binder = Binder(layout, checkpoint, pages, [s.ctypes.data for s in segments], host.ctypes.data)
         self._batch = core.Batch(layout.capacity.step_tokens, layout.capacity.step_outputs)
         cpus = crew.cpus[worker]
-        scratch = mmap.mmap(-1, core.team_bytes(len(cpus)), flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
-        with suppress(OSError):  # a kernel without huge pages
-            scratch.madvise(mmap.MADV_HUGEPAGE)
-        self._scratch = np.frombuffer(scratch, np.uint8)
+        self._scratch = memory.private(core.team_bytes(len(cpus)))
         self._team = core.Team(
             self._scratch.ctypes.data,
             crew.barrier,

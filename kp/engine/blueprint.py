@@ -17,7 +17,7 @@ from kp.request import check_number
 
 STEP_OUTPUTS = 128  # requests that run at once
 _ROWS_PER_EXPERT = 64  # in a full step, so that arithmetic and not memory sets a prompt's pace
-_PROCESS_BYTES = 40 << 20  # a worker's Python
+_PROCESS_BYTES = 28 << 20  # a worker's Python
 _THREAD_BYTES = 4 << 20  # the scratch that a thread touches
 _CHOICES = {"weights": get_args(Format), "kv": ("bf16", "fp32"), "placement": ("auto", *get_args(Placement))}
 

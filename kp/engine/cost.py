@@ -1,12 +1,11 @@
 """What a step must read and compute, and so how fast a machine could run it."""
 
-import mmap
 import os
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from threading import Barrier
 from typing import NamedTuple
 
@@ -15,8 +14,10 @@ import numpy as np
 from kp import isa
 from kp.cpu.layout import Layout
 from kp.engine.scheduler import EXPAND_FROM
+from kp.numa import memory
 from kp.program import Format, Only, Op, Rows, Weight
 
+_PROBE_TURNS = 9
 _PROBE_BYTES = 1 << 30  # over all threads: well past the largest L3
 
 
@@ -63,31 +64,24 @@ def measure_limits(cpus: Sequence[int]) -> Limits:
     core, cpus = isa.core(), sorted(set(cpus))
     together = Barrier(len(cpus))
 
-    def best_rate(work: Callable[[], float], repeats: int) -> float:
-        rates = []
-        for _ in range(repeats):
-            together.wait()
-            start = time.perf_counter()
-            amount = work()
-            together.wait()
-            rates.append(amount / (time.perf_counter() - start))
-        return max(rates)
+    def rate(work: Callable[[], tuple[float, float]]) -> float:
+        together.wait()
+        start = time.perf_counter()
+        amount, _ = work()
+        together.wait()
+        return amount / (time.perf_counter() - start)
 
     def probe(cpu: int) -> list[float]:
         os.sched_setaffinity(0, [cpu])
-        region = mmap.mmap(-1, max(_PROBE_BYTES // len(cpus), 64 << 20), flags=mmap.MAP_PRIVATE)
-        with suppress(OSError):  # a kernel without huge pages
-            region.madvise(mmap.MADV_HUGEPAGE)
-        memory = np.frombuffer(region, np.uint8)
-        memory[:] = 0
-
-        def read() -> float:
-            core.read_memory(memory.ctypes.data, len(memory))
-            return len(memory)
-
-        formats = core.Format.INT8, core.Format.BF16, core.Format.FP32
-        spins = [best_rate(lambda f=f: core.spin_products(f, 50_000_000)[0], 3) for f in formats]  # type: ignore[misc]
-        return [best_rate(read, 5), *spins]
+        region = memory.private(max(_PROBE_BYTES // len(cpus), 64 << 20))
+        region[:] = 0
+        works = [partial(core.read_memory, region.ctypes.data, len(region))]
+        works += [
+            partial(core.spin_products, core.Format[name], 1 << 21) for name in ("INT8", "BF16", "FP32")
+        ]
+        rates = np.array([[rate(work) for work in works] for _ in range(_PROBE_TURNS)])
+        # Bandwidth wanders with the neighbours' load; arithmetic only ever loses time to them.
+        return [float(np.median(rates[:, 0])), *rates[:, 1:].max(axis=0).tolist()]
 
     with ThreadPoolExecutor(len(cpus)) as pool:
         return Limits(*np.sum(list(pool.map(probe, cpus)), axis=0).tolist())

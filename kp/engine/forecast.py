@@ -14,10 +14,10 @@ from kp.engine.cost import Limits, Load
 from kp.program import Op, Tensor
 
 # Every fitted constant is here. `kp bench --profile` shows the times that they stand for.
-STREAM_EFFICIENCY = 0.90  # of the measured bandwidth: each op starts with nothing prefetched
-PRODUCT_EFFICIENCY = 0.80  # of the arithmetic rate: tiles' edges, scales, and the gated products' SiLU
-ATTENTION_EFFICIENCY = 0.45  # of the same: softmax, and the masked half of diagonal tiles
-EXPOSED_SHARE = 0.15  # of the shorter of an op's reading and arithmetic, which the longer fails to hide
+STREAM_EFFICIENCY = 0.95  # of the measured bandwidth: each op starts with nothing prefetched
+PRODUCT_EFFICIENCY = 0.72  # of the arithmetic rate: tiles' edges, scales, and the gated products' SiLU
+ATTENTION_EFFICIENCY = 0.65  # of the same: softmax, and the masked half of diagonal tiles
+EXPOSED_SHARE = 0.25  # of the shorter of an op's reading and arithmetic, which the longer fails to hide
 OTHER_OPS_PER_VALUE = 60  # what a norm, an encoding or a sampler spends on a value, in peak fp32 operations
 BARRIER_SECONDS = 0.5e-6  # a worker's threads meet after every op
 MEETING_SECONDS = 3e-6  # several workers meet after some, across nodes

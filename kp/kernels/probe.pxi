@@ -11,7 +11,7 @@ def runnable():
 
 
 def read_memory(uintptr_t address, isize size_bytes):
-    """Read whole kilobytes as fast as one thread can, and return their sum, which keeps the loads alive."""
+    """Read whole kilobytes as fast as one thread can. Returns (bytes, a sum that keeps the loads alive)."""
     cdef vf[4] sums
     cdef isize offset, line, stream, quarter = size_bytes // 1024 * 256
     cdef const char* p
@@ -21,36 +21,49 @@ def read_memory(uintptr_t address, isize size_bytes):
         for offset in range(0, quarter, 64):
             for stream in range(4):
                 p = <char*>address + stream * quarter + offset
-                prefetch(p + 2048)
+                prefetch_near(p + NEAR_BYTES)
                 for line in range(STRIP_VECTORS):
                     sums[stream] = sums[stream] + v_load(p + line * LANES * 4)
-    return v_sum(sums[0] + sums[1] + sums[2] + sums[3])
+    return 4 * quarter, v_sum(sums[0] + sums[1] + sums[2] + sums[3])
 
 
-cdef inline float spin(Format format, isize count) noexcept nogil:
-    cdef vi[ACCUMULATORS] sums
-    cdef vi[STRIP_VECTORS] weights
-    cdef vf x = v_splat(<float>1 / count), total = v_splat(0)
-    cdef isize i, chains = ACCUMULATORS - (2 if format == INT8 and NARROW_DOT else 0)  # it needs a spare register
-    for i in range(chains):
-        sums[i], weights[i % STRIP_VECTORS] = v_bits(v_splat(i)), v_bits(x)
-    for _ in range(count // chains):
-        for i in range(chains):
-            if format == FP32:
-                sums[i] = v_bits(v_add_product(v_from_bits(sums[i]), x, x))
-            elif format == BF16:
-                sums[i] = v_bits(v_dot_bf16(v_from_bits(sums[i]), v_bits(x), v_bits(x)))
-            elif i % STRIP_VECTORS == 0:
-                dot_strip(&sums[i], weights, v_bits(x))
-    for i in range(chains):
-        total = total + v_from_bits(sums[i])
+cdef inline float spin_floats(bint paired, isize rounds) noexcept nogil:
+    cdef vf[ACCUMULATORS] sums
+    cdef vf x = v_splat(<float>1 / rounds), total = v_splat(0)
+    cdef isize i
+    for i in range(ACCUMULATORS):
+        sums[i] = v_splat(i)
+    for _ in range(rounds):
+        for i in range(ACCUMULATORS):
+            sums[i] = v_dot_bf16(sums[i], v_bits(x), v_bits(x)) if paired else v_add_product(sums[i], x, x)
+    for i in range(ACCUMULATORS):
+        total = total + sums[i]
     return v_sum(total)
 
 
-def spin_products(Format weights, isize count):
+cdef float spin_bytes(isize rounds) noexcept nogil:
+    cdef vi[ACCUMULATORS] sums
+    cdef vi[STRIP_VECTORS] weights
+    cdef vf total = v_splat(0)
+    cdef isize i, turn, word
+    for i in range(ACCUMULATORS):
+        sums[i], weights[i % STRIP_VECTORS] = v_bits(v_splat(i)), v_bits(v_splat(rounds))
+    for turn in range(rounds // 8):
+        for word in range(8):  # unrolled, so that the compiler's copies between turns hardly count
+            for i in range(ACCUMULATORS // STRIP_VECTORS):
+                dot_strip(&sums[i * STRIP_VECTORS], weights, v_bits(v_broadcast(&SIGNS[turn % 32 + i + word * 8])))
+    for i in range(ACCUMULATORS):
+        total = total + v_from_int(sums[i])
+    return v_sum(total)
+
+
+def spin_products(Format weights, isize rounds):
     """Multiply and add as tiles do, on registers alone. Returns (operations, a sum that keeps them alive)."""
     cdef Format format = operand_format(weights)
     cdef float total
     with nogil:
-        total = spin(INT8, count) if format == INT8 else spin(BF16, count) if format == BF16 else spin(FP32, count)
-    return 2 * (4 // element_bytes(format)) * LANES * count, total
+        if format == INT8:
+            total = spin_bytes(rounds)
+        else:
+            total = spin_floats(True, rounds) if format == BF16 else spin_floats(False, rounds)
+    return 2 * (4 // element_bytes(format)) * LANES * ACCUMULATORS * rounds, total

@@ -15,7 +15,7 @@ from kp.errors import KpError, format_bytes
 
 HUGE_PAGE_BYTES = 2 << 20
 
-_MAP_FIXED = 0x10
+_MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 _MPOL_BIND, _MPOL_INTERLEAVE = 2, 3
 _MBIND, _MOVE_PAGES = (237, 279) if platform.machine() == "x86_64" else (235, 239)
@@ -59,6 +59,13 @@ class _Mapping:
             "shape": (size,),
             "data": (address, False),
         }
+
+
+def private(size_bytes: int) -> NDArray[np.uint8]:
+    """Zeros for this process alone, in huge pages where it can have them, and backed only once touched."""
+    region = np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
+    _libc.madvise(region.ctypes.data, size_bytes, mmap.MADV_HUGEPAGE)
+    return region
 
 
 def bind(memory: NDArray[np.uint8], nodes: Collection[int]) -> bool:
