@@ -2,7 +2,7 @@
 
 import os
 import weakref
-from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from dataclasses import replace
 from numbers import Integral
 from queue import SimpleQueue
@@ -53,7 +53,10 @@ class LLM:
         check_choice("speculate", speculate, ("auto", "off"))
         folder = locate(model)
         self._config = Config.load(folder)
-        SamplingParams().with_defaults(self._config.generation)  # refuses bad defaults now
+        try:
+            SamplingParams().with_defaults(self._config.generation)
+        except KpError as error:
+            raise KpError(f"in {folder / 'generation_config.json'}, {error}") from None
         self._tokenizer = Tokenizer.load(folder)
         self._end_tokens = self._config.eos_token_ids
         if self._tokenizer and self._tokenizer.eos_token_id is not None:
@@ -84,7 +87,7 @@ class LLM:
         self, prompts: str | Iterable[Prompt], params: SamplingParams | None = None
     ) -> list[Completion]:
         """Continue raw prompts or token ids, all at once. The completions are in the prompts' order."""
-        if not isinstance(prompts, Iterable):
+        if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping | Set):
             raise KpError(
                 f"prompts is {type(prompts).__name__}; give a list of texts or of lists of token ids."
             )
@@ -149,7 +152,7 @@ class LLM:
             if len(prompt) > self.max_context * _MOST_CHARACTERS_PER_TOKEN:
                 raise self._too_long(name, f"{len(prompt):,} characters")
             prompt = self.tokenizer.encode(prompt)
-        if isinstance(prompt, bytes | Mapping) or not hasattr(prompt, "__len__"):
+        if isinstance(prompt, bytes | Mapping | Set) or not hasattr(prompt, "__len__"):
             raise KpError(
                 f"{name} is {type(prompt).__name__}; give a text or a list of token ids, in a list."
             )
@@ -165,7 +168,11 @@ class LLM:
 
     def _too_long(self, name: str, size: str) -> KpError:
         longest = self._config.size("max_position_embeddings")
-        remedy = f", or raise max_context up to {longest:,}" if self.max_context < longest else ""
+        blueprint = self.host.blueprint
+        option = (
+            "max_context" if self.max_context < blueprint.cache_tokens else "cache_tokens and max_context"
+        )
+        remedy = f", or raise {option} up to {longest:,}" if self.max_context < longest else ""
         return KpError(
             f"{name} has {size}, and the context holds {self.max_context:,} tokens with the answer; "
             f"shorten it{remedy}."

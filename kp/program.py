@@ -189,8 +189,11 @@ class Program:
         return self.emit("embed", "embed", out, host_wide=True, table=Table(table), factor=factor)
 
     def norm(self, x: Tensor, gain: Block, epsilon: float) -> Tensor:
-        """RMS norm, as the input of products."""
-        return self.emit("norm", "norm", self.new(x.width, x.buffer.rows), x=x, gain=gain, epsilon=epsilon)
+        """RMS norm, as the input of products. What the host shares is normalised once, for all."""
+        out = self.new(x.width, x.buffer.rows, x.buffer.home)
+        return self.emit(
+            "norm", "norm", out, host_wide=x.buffer.home is Home.HOST, x=x, gain=gain, epsilon=epsilon
+        )
 
     def balance(self, x: Tensor, by: Block) -> None:
         """Even out x, the norm just emitted, before it is rounded to integers.

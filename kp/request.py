@@ -63,13 +63,16 @@ class SamplingParams:
         for name, limits in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, *limits)
-        if not isinstance(self.stop or (), Sequence) or not all(
+                object.__setattr__(
+                    self, name, (int if limits[0] is Integral else float)(value)
+                )  # not NumPy's
+        if not isinstance(self.stop, Sequence | None) or not all(
             isinstance(text, str) and text for text in self.stop_strings
         ):
             raise KpError(f"stop is {self.stop!r}; give a string or a list of non-empty strings.")
-        if not isinstance(self.stop_token_ids or (), Sequence):
+        if not isinstance(self.stop_token_ids, Sequence | None):
             raise KpError(f"stop_token_ids is {self.stop_token_ids!r}; give a list of token ids.")
-        bias = self.logit_bias or {}
+        bias = {} if self.logit_bias is None else self.logit_bias
         if not isinstance(bias, Mapping) or len(bias) > MAX_LOGIT_BIAS:
             raise KpError(f"logit_bias must map at most {MAX_LOGIT_BIAS} token ids to numbers.")
         for token, value in bias.items():

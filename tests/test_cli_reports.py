@@ -34,7 +34,8 @@ def test_bench_profiles_each_phase_in_the_memory_that_plan_predicts() -> None:
     for one in bench["runs"]:
         decode = one["decode"]
         step_bytes = decode["weight_bytes_per_second"] * one["batch"] / decode["tokens_per_second"]
-        assert step_bytes == pytest.approx(135e6, rel=0.01)  # a byte a weight, once for the batch
+        # A byte a weight and two for each 128, once for the batch.
+        assert step_bytes == pytest.approx(134.5e6 * 130 / 128, rel=0.01)
         assert decode["share_of_ceiling"] == pytest.approx(decode["tokens_per_second"] / decode["ceiling"])
         assert {*one["profile"]["prefill"]} == {*one["profile"]["decode"]} > {"attention", "front end"}
     plan = report("plan", *flags, "--memory", 8)
@@ -48,8 +49,8 @@ def test_plan_prints_a_model_that_does_not_fit(tmp_path: Path) -> None:
     worker = plan["workers"][5]
     assert [worker[key] for key in ("node", "threads", "heads", "experts")] == [5, 38, 8, 256]
     assert worker["slice_widths"] == [128]
-    # 671 billion weights, and a scale for each row of each slice.
-    assert sum(one["weights_bytes"] for one in plan["workers"]) == pytest.approx(671e9, rel=0.02)
+    # 671 billion weights, and a bf16 scale for each 128.
+    assert sum(one["weights_bytes"] for one in plan["workers"]) == pytest.approx(671e9 * 130 / 128, rel=0.01)
     assert not plan["fits"] and plan["room_tokens"] == 0
     assert plan["shortfall_bytes_per_worker"] == pytest.approx(worker["total_bytes"] - 32 * 2**30, rel=0.01)
     assert "does not fit" in succeed("plan", MODEL, "--memory", 0.1)[0]

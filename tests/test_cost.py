@@ -24,6 +24,7 @@ LLAMA = {
     "max_position_embeddings": 4096,
 }  # fmt: skip
 UNIT = Limits(1, 1, 1, 1)  # seconds are then bytes and operations
+SCALED = 130 / 128  # bytes for each int8 weight
 EXPERT = 3 * 7168 * 2048
 ROUTERS = 58 * 256 * 7168
 
@@ -50,14 +51,14 @@ def test_a_v3_token_reads_36_6_billion_weights(v3: Blueprint) -> None:
     read, operations = totals(v3, Load(1, 0, 1), "matmul")
     assert round(weights / 1e9, 1) == 36.6
     assert operations == pytest.approx(2 * weights, rel=1e-12)
-    assert read == pytest.approx(weights + 3 * ROUTERS, rel=0.002)  # routers are fp32; the rest is scales
+    assert read == pytest.approx((weights - ROUTERS) * SCALED + 4 * ROUTERS, rel=0.002)  # routers are fp32
     assert cost.weight_bytes_read(v3.whole_layout, Load(1, 0, 1)) == pytest.approx(read)
 
 
 def test_a_batch_reads_each_chosen_expert_once(v3: Blueprint) -> None:
     one, many = (cost.weight_bytes_read(v3.whole_layout, Load(batch, 0, 1)) for batch in (1, 32))
     chosen = 163.3  # 256 * (1 - (31 / 32) ** 32)
-    assert many - one == pytest.approx(58 * (chosen - 8) * EXPERT, rel=0.002)
+    assert many - one == pytest.approx(58 * (chosen - 8) * EXPERT * SCALED, rel=0.002)
 
 
 def test_latent_attention_is_absorbed_in_decode_and_expanded_in_prefill(v3: Blueprint) -> None:

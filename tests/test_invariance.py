@@ -75,13 +75,16 @@ def test_a_prefix_hit_changes_nothing(model, llm, earlier, length, cached):
     assert hit.logprobs == miss.logprobs
 
 
-def test_a_hit_that_changes_the_latent_form_changes_only_rounding(checkpoint):
-    prompt = tiny.prompt(300)
-    with LLM(checkpoint("deepseek"), "fp32") as llm:
-        llm.generate([prompt], tiny.params(1))
-        [hit] = llm.generate([prompt], PARAMS)
-        assert hit.usage.cached_tokens == 256
-        assert tiny.decode_errors(hit, llm.logits(prompt + hit.token_ids)).max() < 1e-4
+def test_requests_that_share_a_prefix_match_those_that_run_alone(model, llm):
+    # Long ones that find all but 20 tokens cached, short ones, and one that continues another's answer.
+    shared = tiny.prompt(256)
+    prompts = [shared[:length] + tiny.prompt(20, seed=seed) for length in (256, 128) for seed in (1, 2, 3)]
+    with LLM(model, workers=1) as caching:
+        [first] = caching.generate([shared], tiny.params(70))
+        prompts.append(shared + first.token_ids)
+        hits = caching.generate(prompts, PARAMS)
+    assert [hit.logprobs for hit in hits] == [llm.generate([p], PARAMS)[0].logprobs for p in prompts]
+    assert hits[0].usage.cached_tokens == 256
 
 
 @pytest.mark.parametrize("prefix_cache", [False, True])

@@ -14,6 +14,7 @@ import pytest
 import tiny
 
 from kp import LLM, KpError, SamplingParams
+from kp.checkpoint.config import Config
 from kp.engine.host import Host
 
 PROMPT = tiny.prompt(10)
@@ -363,3 +364,22 @@ def test_one_nan_in_a_matrix_is_not_packed_away(copy, module, weights):
     tiny.edit_tensors(copy, lambda tensors: tensors[f"{module}.weight"][3, 5:6].fill_(np.nan))
     with LLM(copy, weights) as llm, refused("not finite"):
         llm.generate([PROMPT], SamplingParams(max_tokens=1, temperature=0))
+
+
+def test_a_declared_fp8_download_is_refused_before_its_weights_are_fetched(checkpoint, monkeypatch):
+    folder, fetched = checkpoint("llama"), []
+    values = Config.load(folder).values | {"quantization_config": {"quant_method": "fp8"}}
+    monkeypatch.setattr("kp.llm.locate", lambda model: folder)
+    monkeypatch.setattr("kp.llm.Config.load", lambda folder: Config(values))
+    monkeypatch.setattr("kp.engine.host.locate", lambda *arguments, **options: fetched.append(arguments))
+    with pytest.raises(KpError, match="stored as fp8"):
+        LLM("owner/model")
+    assert not fetched
+
+
+def test_numpy_numbers_mean_what_python_numbers_do(checkpoint):
+    with LLM(checkpoint("llama"), max_context=np.int16(400), cache_tokens=np.int16(400)) as llm:
+        [completion] = llm.generate([[1, 2, 3]], tiny.params(np.uint8(254)))
+        assert len(completion.token_ids) == 254
+        with pytest.raises(KpError, match="prompts is dict"):
+            llm.generate({"prompt": [1]})

@@ -63,7 +63,7 @@ class Machine:
     """Runs steps on a cache whose every slot holds the tokens up to it, and checks each step."""
 
     def __init__(self, pages, step_tokens=16, step_outputs=4, reuse=True):
-        self.scheduler = Scheduler(pages, PAGE, step_tokens, step_outputs, reuse)
+        self.scheduler = Scheduler(pages, PAGE, step_tokens, step_outputs, reuse, latent=True)
         self.pages, self.step_tokens, self.step_outputs = pages, step_tokens, step_outputs
         self.slots = {}
         self.restarts = 0
@@ -195,7 +195,7 @@ def test_a_failed_request_leaves_no_pages_to_reuse():
 def test_an_equal_page_after_another_prefix_is_no_hit():
     machine = Machine(pages=30)
     machine.complete([0] * 4 + [1] * 4 + [2], 1)
-    machine.complete([2] * 5, 1)
+    machine.complete([2] * 9, 1)
     assert machine.complete([2] * 4 + [1] * 4 + [2], 1).cached_tokens == 4
 
 
@@ -203,13 +203,13 @@ def test_the_pool_evicts_the_least_recently_used_page_and_never_a_held_one():
     pool = PagePool(4)
     pages = {tokens: pool.allocate() for tokens in (b"held", b"old", b"new")}
     for tokens, page in pages.items():
-        pool.finish(page, PagePool.ROOT, tokens)
+        pool.finish(page, PagePool.ROOTS[0], tokens)
     pool.release(pages[b"new"])
     pool.release(pages[b"old"])
-    pool.release(pool.reuse(PagePool.ROOT, b"new")[0])
+    pool.release(pool.reuse(PagePool.ROOTS[0], b"new")[0])
 
     assert pool.allocate() not in pages.values()
     assert [pool.allocate(), pool.allocate()] == [pages[b"old"], pages[b"new"]]
     assert pool.available == 0
-    assert pool.reuse(PagePool.ROOT, b"old") is None
-    assert pool.reuse(PagePool.ROOT, b"held")[0] == pages[b"held"]
+    assert pool.reuse(PagePool.ROOTS[0], b"old") is None
+    assert pool.reuse(PagePool.ROOTS[0], b"held")[0] == pages[b"held"]

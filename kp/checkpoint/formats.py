@@ -18,6 +18,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "I8": np.dtype(np.int8),
 }
 _FLOAT_WEIGHTS = ("F32", "F16", "BF16")
+_UNREADABLE_METHODS = ("fp8", "blockwise_int8", "gptq", "awq", "pack-quantized", "float-quantized")
 
 
 def packed_format(name: str, entries: Entries) -> str | None:
@@ -48,6 +49,17 @@ def scale_name(name: str, entries: Entries) -> str | None:
     if scale["dtype"] not in (*_FLOAT_WEIGHTS, "F64"):
         raise unsupported(name, f"int8 with {scale['dtype']} scales")
     return f"{name}_scale"
+
+
+def refuse_declared_format(config: Mapping[str, Any]) -> None:
+    """Refuse, before any download, what a config does say reliably: a method that kp has no reader for."""
+    declared = config.get("quantization_config")
+    if isinstance(declared, dict):
+        method = declared.get("quant_method")
+        if method == "compressed-tensors" and declared.get("format") in ("pack-quantized", "float-quantized"):
+            method = declared["format"]
+        if method in _UNREADABLE_METHODS:
+            raise unsupported("the model, says quantization_config in its config.json,", str(method))
 
 
 def unsupported(name: str, format_name: str) -> KpError:

@@ -48,7 +48,14 @@ def _read_lines() -> Iterator[str]:
         while True:
             if typing and not editing:
                 print("> ", end="", file=sys.stderr, flush=True)
-            yield input("> " if editing else "")
+            try:
+                line = input("> " if editing else "")
+            except KeyboardInterrupt:  # perhaps meant for an answer that has just ended
+                if not typing:
+                    raise
+                note("")
+            else:
+                yield line
     if typing:
         note("")
 

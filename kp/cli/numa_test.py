@@ -76,7 +76,7 @@ def _write_workers(workers: list[dict[str, Any]]) -> None:
 
     write("")
     write_table(
-        ["worker", "node", "CPUs", "planned", "measured", "placed by", "pages"],
+        ["worker", "node", "CPUs", "planned", "measured", "placed by", "own pages", "its part of the shared"],
         (
             [
                 index,
@@ -84,7 +84,7 @@ def _write_workers(workers: list[dict[str, Any]]) -> None:
                 format_cpus(worker["cpus"]),
                 *map(format_bytes, (worker["planned_bytes"], worker["pss_bytes"])),
                 "binding" if worker["bound"] else "first touch",
-                placement(worker["page_nodes"]),
+                *map(placement, (worker["page_nodes"], worker["host_page_nodes"])),
             ]
             for index, worker in enumerate(workers)
         ),

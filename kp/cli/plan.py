@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from typer import Option
 
 from kp.cli.options import JsonFlag, ModelOptions
-from kp.cli.output import format_limits, write, write_json, write_table
+from kp.cli.output import format_limits, note, write, write_json, write_table
 from kp.errors import KpError, format_bytes
 from kp.request import check_number
 
@@ -71,11 +71,13 @@ def plan(
     as_json: JsonFlag = False,
 ) -> None:
     """Say whether a model fits, where each part goes, and how fast it will be. MODEL may be a config.json."""
+    from kp import models
+    from kp.checkpoint.formats import refuse_declared_format
     from kp.engine import forecast
     from kp.engine.blueprint import Blueprint
 
     folder, config = _read_config(model.model)
-    longest = model.max_context or config.size("max_position_embeddings")
+    longest = model.max_context or models.build(config).max_context
     if max(context, prompt) > longest:
         raise KpError(
             f"a request holds {longest:,} tokens at most; give a --context and a --prompt within that."
@@ -100,6 +102,10 @@ def plan(
         write_json(report)
     else:
         _write(report, topology, limits)
+    try:
+        refuse_declared_format(config.values)
+    except KpError as error:  # the plan holds for every release of the model
+        note(f"kp: {error}")
 
 
 def _read_config(model: str) -> tuple[Path, "Config"]:

@@ -11,8 +11,8 @@ from kp.errors import KpError
 from kp.program import Buffer, Cache, Format, Home, Op, Program, Rows, Table, Tensor, Weight
 
 LINE_BYTES = 64
-# Attention of few queries over a long context shares spans out between threads, if their parts fit in this.
-_MOST_PARTS_BYTES = 256 << 20
+# Attention of few queries over long contexts shares spans out, and needs room for their parts.
+_PARTS_BYTES_PER_THREAD = 1 << 20
 # Within these, an op's scratch fits what kernels/thread.pxi gives a thread.
 _MOST_HEAD_WIDTH = 2048
 _MOST_OUTPUTS = 1 << 22
@@ -25,6 +25,7 @@ class Capacity:
     max_context: int
     kv: Format
     table: Format  # of the embedding
+    threads: int = 1  # on the host
 
 
 class Place(NamedTuple):
@@ -115,8 +116,9 @@ class Layout:
     def _parts(self, op: Op) -> Tensor:
         out = op.out
         spans = -(-self.capacity.max_context // self.core.SPAN_POSITIONS)
-        floats = 0 if op.reads["maps"] else out.heads * max(spans, 64) * self.core.part_floats(out.width)
-        floats = min(floats, _MOST_PARTS_BYTES // 4)
+        threads = self.capacity.threads // (1 if op.host_wide else self.program.shard.workers)
+        one_row = 0 if op.reads["maps"] else out.heads * spans * self.core.part_floats(out.width)
+        floats = max(one_row, threads * _PARTS_BYTES_PER_THREAD // 4)
         return Tensor(Buffer(floats, Rows.OUTPUTS, out.buffer.home, per_row=0), floats)
 
     def _append(self, on_host: bool, size_bytes: int) -> Place:

@@ -24,7 +24,8 @@ def encode_operands(core: Any, program: Program) -> list[Op]:
         format = user.reads["weight"].format
         if (x, format) not in encodings:
             words = core.encoded_bytes(kernel_format(core, format), x.width) // 4
-            buffer = Buffer(x.heads * words, x.buffer.rows, Home.LOCAL, x.buffer.per_row)
+            home = x.buffer.home if x.buffer in unwritten else Home.LOCAL
+            buffer = Buffer(x.heads * words, x.buffer.rows, home, x.buffer.per_row)
             encodings[x, format] = Tensor(buffer, words, heads=x.heads, pitch=words)
             if (writer := unwritten.get(x.buffer)) is None:
                 writer = Op("encode", "encode", user.rows, {}, {"x": x}, user.only)

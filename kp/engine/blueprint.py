@@ -45,6 +45,7 @@ class Options:
                 check_choice(name, value, _CHOICES[name])
             else:
                 check_number(name, value, Integral, 2, 2**31 - 1)
+                object.__setattr__(self, name, int(value))  # a NumPy integer would overflow
 
 
 @dataclass(frozen=True)
@@ -101,12 +102,14 @@ class Blueprint:
         self.whole = decoder.emit(Program(Shard(), weights))  # as one worker would run it
         # Slices keep every worker's memory busy even when one request chooses the experts.
         placement: Placement = "whole" if options.placement == "whole" else "sliced"
-        capacity = Capacity(_step_tokens(self.whole), STEP_OUTPUTS, longest, kv, table)
+        threads = sum(len(seat.cpus) for seat in seats)
+        capacity = Capacity(_step_tokens(self.whole), STEP_OUTPUTS, longest, kv, table, threads)
         self.design = Design(config, weights, len(seats), placement, capacity)
         self.layouts = [self.design.layout(worker) for worker in range(len(seats))]
         tokens = options.cache_tokens or max(
             self._cache_tokens(decoder.max_context), options.max_context or 0
         )
+        self.cache_tokens = tokens
         self.pages = -(-tokens // self.page_tokens)
         self.max_context = min(longest, tokens)
 
@@ -127,7 +130,13 @@ class Blueprint:
         return footprints
 
     def check_memory(self) -> None:
-        self.topology.check_memory(self.seats, [footprint.total for footprint in self.footprints()])
+        needs = [footprint.total for footprint in self.footprints()]
+        if self.topology.spare_bytes(self.seats, needs) < 0 and (room := self.room_tokens()):
+            raise KpError(
+                f"a cache of {self.cache_tokens:,} tokens does not fit beside the weights, which "
+                f"leave room for {room:,}; lower cache_tokens and max_context, or free some memory."
+            )
+        self.topology.check_memory(self.seats, needs)
 
     def room_tokens(self) -> int:
         """How many tokens of cache the machine has room for beside the weights."""

@@ -4,12 +4,14 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kp.checkpoint.config import Config
+from kp.checkpoint.formats import refuse_declared_format
 from kp.checkpoint.hub import locate
 from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.executor import tensor_view
@@ -33,6 +35,8 @@ class Host:
         workers: int | None,
         threads: int | None,
     ) -> None:
+        if not Path(model).expanduser().is_dir():  # in a folder, converters often leave a stale declaration
+            refuse_declared_format(config.values)
         topology = Topology.read()
         seats = topology.seats(workers, threads)
         self.blueprint = Blueprint(config, options, topology, seats)
@@ -92,6 +96,7 @@ class Host:
         reports: list[Loaded] = self.group.receive()
         self.group.expect_progress = True
         segment = memory.attach(host)
+        self.group.close_descriptors()
         for name, tensor in layouts[0].program.results.items():
             self._results[name] = tensor_view(layouts[0], tensor, segment)[:, 0]
         self._results["tokens"] = self._results["tokens"].view(np.int32)

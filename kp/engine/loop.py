@@ -8,6 +8,7 @@ from kp.engine.host import Host
 from kp.engine.scheduler import Scheduler
 from kp.engine.sequence import Sequence
 from kp.errors import KpError
+from kp.program import Only
 
 _IDLE_CHECK_SECONDS = 1.0
 
@@ -18,9 +19,9 @@ class Engine:
     def __init__(self, host: Host, reuse: bool) -> None:
         self.host = host
         blueprint, capacity = host.blueprint, host.blueprint.design.capacity
-        self._scheduler = Scheduler(
-            blueprint.pages, blueprint.page_tokens, capacity.step_tokens, capacity.step_outputs, reuse
-        )
+        latent = any(op.only is Only.EXPANDED for op in blueprint.whole.ops)
+        sizes = blueprint.pages, blueprint.page_tokens, capacity.step_tokens, capacity.step_outputs
+        self._scheduler = Scheduler(*sizes, reuse, latent)
         self._changed = threading.Condition()  # guards the two fields below
         self._arrivals: list[Sequence] = []
         self._failure: BaseException | None = None

@@ -8,7 +8,7 @@ Key = tuple[int, bytes]  # the identity of the prefix before a page, and the pag
 class PagePool:
     """A finished page is found by its whole prefix, exactly: nothing is hashed down to fewer bits."""
 
-    ROOT = 0  # the identity of the empty prefix
+    ROOTS = (0, -1)  # identities of the empty prefix, for two kinds of request that share no pages
 
     def __init__(self, pages: int) -> None:
         self._holders = [0] * pages

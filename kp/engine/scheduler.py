@@ -10,7 +10,8 @@ from kp.engine.sequence import Sequence
 from kp.errors import KpError
 from kp.program import Chunk
 
-# From this many new prompt tokens, expanding a latent cache costs less than attending to it absorbed.
+# Prompts this long expand a latent cache, which then costs less than attending to it absorbed. Nothing
+# but the prompt's length decides, so that neither load nor cache hits change a request's results.
 EXPAND_FROM = 170
 
 
@@ -23,13 +24,13 @@ class Scheduler:
     """The oldest requests go first. When pages run out, the newest gives its own up and starts again."""
 
     def __init__(
-        self, pages: int, page_tokens: int, step_tokens: int, step_outputs: int, reuse: bool
+        self, pages: int, page_tokens: int, step_tokens: int, step_outputs: int, reuse: bool, latent: bool
     ) -> None:
         self.pool = PagePool(pages)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self._page_tokens, self._step_tokens, self._step_outputs = page_tokens, step_tokens, step_outputs
-        self._reuse = reuse
+        self._reuse, self._latent = reuse, latent
 
     def schedule(self) -> list[Work]:
         """The next step, in the order that the program needs; empty only if nothing is left to do."""
@@ -58,7 +59,13 @@ class Scheduler:
         row = 0
         for sequence, chunk in work:
             sequence.computed += len(chunk.tokens) // 4
-            while self._reuse and sequence.finished_pages < sequence.computed // self._page_tokens:
+            # Pages are offered only to requests that would compute them in the same form.
+            offered = (
+                min(sequence.computed, sequence.prompt_length)
+                if self._expands(sequence)
+                else sequence.computed
+            )
+            while self._reuse and sequence.finished_pages < offered // self._page_tokens:
                 page = sequence.pages[sequence.finished_pages]
                 sequence.prefix = self.pool.finish(page, sequence.prefix, self._next_page_tokens(sequence))
                 sequence.finished_pages += 1
@@ -85,6 +92,7 @@ class Scheduler:
         if not self.waiting or len(self.running) == self._step_outputs:
             return None
         sequence = self.waiting[0]
+        sequence.prefix = PagePool.ROOTS[self._expands(sequence)]
         while self._reuse and sequence.computed + self._page_tokens <= sequence.first_output:
             if not (found := self.pool.reuse(sequence.prefix, self._next_page_tokens(sequence))):
                 break
@@ -100,6 +108,9 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return sequence
 
+    def _expands(self, sequence: Sequence) -> bool:
+        return self._latent and sequence.prompt_length >= EXPAND_FROM
+
     def _grow(self, sequence: Sequence, spare: int = 0) -> bool:
         needed = -(-len(sequence.tokens) // self._page_tokens) - len(sequence.pages)
         if needed and needed + spare > self.pool.available:
@@ -110,8 +121,7 @@ class Scheduler:
 
     def _cut(self, sequence: Sequence, tokens: int, outputs: int) -> Chunk:
         start, prompt = sequence.computed, sequence.prompt_length
-        # A token's form depends on its request alone, and stays the same if it is computed again.
-        expanded = start < prompt and prompt - (sequence.cached_tokens or 0) >= EXPAND_FROM
+        expanded = start < prompt and self._expands(sequence)
         first = sequence.first_output
         stop = min(prompt if expanded else len(sequence.tokens), start + tokens, first + outputs)
         wanted = max(stop - first, 0)
@@ -132,4 +142,3 @@ class Scheduler:
         while sequence.pages:  # last first, so that a prefix outlasts what follows it
             self.pool.release(sequence.pages.pop())
         sequence.computed = sequence.finished_pages = 0
-        sequence.prefix = PagePool.ROOT

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kp.engine.pages import PagePool
 from kp.errors import KpError
 from kp.program import Sampling
 from kp.request import FinishReason, SamplingParams, TokenLogprob, Usage
@@ -31,7 +30,7 @@ class Sequence:
         self.computed = 0  # tokens whose cache is written
         self.pages = array("i")
         self.finished_pages = 0
-        self.prefix = PagePool.ROOT  # the identity of the finished pages
+        self.prefix = 0  # the identity of the finished pages
         self.cached_tokens: int | None = None  # set at first admission
 
     @property
@@ -92,9 +91,9 @@ class Generation(Sequence):
         settings = {name: float(getattr(params, name) or 0) for name in names}
         self._penalized = [settings[name] for name in names[3:]] != [1, 0, 0]
         settings |= {
-            "seed": secrets.randbits(64) if params.seed is None else int(params.seed) % 2**64,
-            "top_k": min(max(int(params.top_k or 0), 0), 2**31),
-            "logprobs": -1 if params.logprobs is None else int(params.logprobs),
+            "seed": secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+            "top_k": min(max(params.top_k or 0, 0), 2**31),
+            "logprobs": -1 if params.logprobs is None else params.logprobs,
             "prompt_length": self.prompt_length,
         }
         bias = params.logit_bias or {}

@@ -1,6 +1,6 @@
 """A worker process: reserves its memory, packs its weights, then runs the steps that it is sent."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from kp.numa.group import Member
 # A worker replies this often while it reserves, waits for a command, replies this often while it packs,
 # and then with a Loaded.
 RESERVE_TICKS, PACK_TICKS = 20, 80
-_RESERVE_BYTES = 16 * memory.HUGE_PAGE_BYTES
+_STRIPE_BYTES = 16 * memory.HUGE_PAGE_BYTES  # a terabyte of them stays within the kernel's limit on mappings
 
 
 @dataclass(frozen=True)
@@ -33,11 +33,26 @@ class Load:
 class Loaded:
     bound: bool  # whether the system let the worker bind its memory
     page_nodes: dict[int, int]  # a sample of its pages, counted by node
+    host_page_nodes: dict[int, int]  # the same, of the pages of the host's segment that it has touched
 
 
-def _reserve_jobs(descriptor: int, segment: load.Memory, first: int = 0, step: int = 1) -> Iterator[load.Job]:
-    for start in range(first * _RESERVE_BYTES, len(segment), step * _RESERVE_BYTES):
-        yield partial(memory.reserve, descriptor, segment, start, min(start + _RESERVE_BYTES, len(segment)))
+def _reserve(member: Member, own: load.Memory, host: load.Memory) -> bool:
+    """Reserve this worker's segment and its stripes of the host's. Returns whether they are bound.
+
+    Stripes are bound one by one: the kernel's interleaving would put every huge page on the same node.
+    Where binding is forbidden, pages land on the node of the pinned thread that reserves them.
+    """
+    worker, workers = member.worker, len(member.seats)
+    node = member.seats[worker].node
+    bound, jobs = memory.bind(own, node), []
+    segments = (member.descriptors[worker], own, 0, 1), (member.host_descriptor, host, worker, workers)
+    for descriptor, segment, first, step in segments:
+        for start in range(first * _STRIPE_BYTES, len(segment), step * _STRIPE_BYTES):
+            stop = min(start + _STRIPE_BYTES, len(segment))
+            bound &= segment is own or memory.bind(segment[start:stop], node)
+            jobs.append(partial(memory.reserve, descriptor, segment, start, stop))
+    _run_jobs(member, jobs, RESERVE_TICKS)
+    return bound
 
 
 def _run_jobs(member: Member, jobs: Iterable[load.Job], ticks: int) -> None:
@@ -54,13 +69,7 @@ def _load(member: Member, order: Load) -> Executor:
     worker, seats = member.worker, member.seats
     segments = [memory.attach(descriptor) for descriptor in member.descriptors]
     own, host = segments[worker], memory.attach(member.host_descriptor)
-    # Where binding is forbidden, pages land on the node of the pinned thread that reserves them.
-    bound = memory.bind(own, [seats[worker].node]) & memory.bind(host, {seat.node for seat in seats})
-    reserving = [
-        *_reserve_jobs(member.descriptors[worker], own),
-        *_reserve_jobs(member.host_descriptor, host, worker, len(seats)),
-    ]
-    _run_jobs(member, reserving, RESERVE_TICKS)
+    bound = _reserve(member, own, host)
     member.channel.receive()  # every worker has reserved its share of the host's segment
 
     layout, checkpoint = order.design.layout(worker), Checkpoint(order.folder)
@@ -69,7 +78,7 @@ def _load(member: Member, order: Load) -> Executor:
     cpus = [seat.cpus for seat in seats]
     crew = Crew(cpus, control.barrier(worker), control.host_barrier, order.l2_bytes, member.spin_ns)
     executor = Executor(layout, checkpoint, order.pages, segments, host, crew)
-    member.channel.send(Loaded(bound, memory.page_nodes(own)))
+    member.channel.send(Loaded(bound, memory.page_nodes(own), memory.page_nodes(host)))
     return executor
 
 

@@ -11,20 +11,23 @@ def runnable():
 
 
 def read_memory(uintptr_t address, isize size_bytes):
-    """Read whole kilobytes as fast as one thread can. Returns (bytes, a sum that keeps the loads alive)."""
-    cdef vf[4] sums
-    cdef isize offset, line, stream, quarter = size_bytes // 1024 * 256
+    """Read as fast as one thread can, in several streams. Returns (bytes, a sum that keeps the loads alive)."""
+    cdef vf[STREAMS] sums
+    cdef isize block, offset, line, stream, length = 65 << 10  # not a power of two, so that streams do not collide
     cdef const char* p
     with nogil:
-        for stream in range(4):
+        for stream in range(STREAMS):
             sums[stream] = v_splat(0)
-        for offset in range(0, quarter, 64):
-            for stream in range(4):
-                p = <char*>address + stream * quarter + offset
-                prefetch_near(p + NEAR_BYTES)
-                for line in range(STRIP_VECTORS):
-                    sums[stream] = sums[stream] + v_load(p + line * LANES * 4)
-    return 4 * quarter, v_sum(sums[0] + sums[1] + sums[2] + sums[3])
+        for block in range(size_bytes // (STREAMS * length)):
+            for offset in range(0, length, 64):
+                for stream in range(STREAMS):
+                    p = <char*>address + (block * STREAMS + stream) * length + offset
+                    prefetch_near(p + NEAR_BYTES)
+                    for line in range(STRIP_VECTORS):
+                        sums[stream] = sums[stream] + v_load(p + line * LANES * 4)
+        for stream in range(1, STREAMS):
+            sums[0] = sums[0] + sums[stream]
+    return size_bytes - size_bytes % (STREAMS * length), v_sum(sums[0])
 
 
 cdef inline float spin_floats(bint paired, isize rounds) noexcept nogil:
@@ -45,13 +48,13 @@ cdef float spin_bytes(isize rounds) noexcept nogil:
     cdef vi[ACCUMULATORS] sums
     cdef vi[STRIP_VECTORS] weights
     cdef vf total = v_splat(0)
-    cdef isize i, turn, word
+    cdef isize i, _turn, _word
     for i in range(ACCUMULATORS):
         sums[i], weights[i % STRIP_VECTORS] = v_bits(v_splat(i)), v_bits(v_splat(rounds))
-    for turn in range(rounds // 8):
-        for word in range(8):  # unrolled, so that the compiler's copies between turns hardly count
+    for _turn in range(rounds // 8):
+        for _word in range(8):  # unrolled, so that the compiler's copies between turns hardly count
             for i in range(ACCUMULATORS // STRIP_VECTORS):
-                dot_strip(&sums[i * STRIP_VECTORS], weights, v_bits(v_broadcast(&SIGNS[turn % 32 + i + word * 8])))
+                dot_strip(&sums[i * STRIP_VECTORS], weights, weights[0])
     for i in range(ACCUMULATORS):
         total = total + v_from_int(sums[i])
     return v_sum(total)

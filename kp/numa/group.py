@@ -88,6 +88,10 @@ class Group:
         for process in self._processes:
             process.wait()
         self._channels, self._control = [], None
+        self.close_descriptors()
+
+    def close_descriptors(self) -> None:
+        """Once the segments are mapped, so that a forked child cannot keep them alive."""
         while self.descriptors:
             os.close(self.descriptors.pop())
 

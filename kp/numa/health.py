@@ -34,7 +34,7 @@ class Abilities:
         try:
             memory.resize(descriptor, memory.HUGE_PAGE_BYTES)
             segment, before = memory.attach(descriptor), _huge_shared_bytes()
-            bound = memory.bind(segment, [node])
+            bound = memory.bind(segment, node)
             memory.reserve(descriptor, segment, 0, len(segment))
             return cls(bound, _huge_shared_bytes() > before, isa.chosen(), isa.available())
         finally:

@@ -6,7 +6,6 @@ import os
 import platform
 import weakref
 from collections import Counter
-from collections.abc import Collection
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,7 +16,7 @@ HUGE_PAGE_BYTES = 2 << 20
 
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
-_MPOL_BIND, _MPOL_INTERLEAVE = 2, 3
+_MPOL_BIND = 2
 _MBIND, _MOVE_PAGES = (237, 279) if platform.machine() == "x86_64" else (235, 239)
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -47,8 +46,14 @@ def attach(descriptor: int) -> NDArray[np.uint8]:
         cause = os.strerror(ctypes.get_errno())
         raise KpError(f"cannot map {format_bytes(size)} of shared memory ({cause}); raise `ulimit -v`.")
     owner = _Mapping(start, size)
-    weakref.finalize(owner, _libc.munmap, room, size + HUGE_PAGE_BYTES).atexit = False
+    weakref.finalize(owner, _unmap, os.getpid(), room, size + HUGE_PAGE_BYTES).atexit = False
+    _libc.madvise(start, size, mmap.MADV_DONTFORK)  # a forked child must not keep a model's memory alive
     return np.asarray(owner)
+
+
+def _unmap(owner: int, address: int, size: int) -> None:
+    if os.getpid() == owner:
+        _libc.munmap(address, size)
 
 
 class _Mapping:
@@ -68,14 +73,12 @@ def private(size_bytes: int) -> NDArray[np.uint8]:
     return region
 
 
-def bind(memory: NDArray[np.uint8], nodes: Collection[int]) -> bool:
-    """Place pages not yet reserved on one node, or across several. False if the system forbids it."""
-    mask = (ctypes.c_ulong * (max(nodes) // 64 + 1))()
-    for node in nodes:
-        mask[node // 64] |= 1 << node % 64
-    policy = _MPOL_BIND if len(nodes) == 1 else _MPOL_INTERLEAVE
+def bind(memory: NDArray[np.uint8], node: int) -> bool:
+    """Place pages not yet reserved on a node. False if the system forbids it."""
+    mask = (ctypes.c_ulong * (node // 64 + 1))()
+    mask[-1] = 1 << node % 64
     address, bits = ctypes.addressof(mask), 64 * len(mask) + 1
-    return bool(_libc.syscall(_MBIND, memory.ctypes.data, len(memory), policy, address, bits, 0) == 0)
+    return bool(_libc.syscall(_MBIND, memory.ctypes.data, len(memory), _MPOL_BIND, address, bits, 0) == 0)
 
 
 def reserve(descriptor: int, memory: NDArray[np.uint8], start: int, stop: int) -> None:

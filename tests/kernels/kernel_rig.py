@@ -86,7 +86,7 @@ class Rig:
         self, tokens, *, outputs=1, threads=1, pages=0, kv="fp32", table="fp32", machine=None, **options
     ):
         """Yield an executor. On leaving, check that nothing was written beside the kept tensors."""
-        layout = self._lay_out(Capacity(tokens, outputs, max(pages, 1) * self.core.PAGE, kv, table))
+        layout = self._lay_out(Capacity(tokens, outputs, max(pages, 1) * self.core.PAGE, kv, table, threads))
         machine = machine or Machine(self.core, 1, threads, *layout.place_caches(pages)[1], **options)
         worker = self.program.shard.worker
         self.layout, self._own = layout, machine.segments[worker]

@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 from itertools import pairwise
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -236,6 +237,20 @@ def test_batch_mates_and_unwanted_rows_change_nothing(core, name, kv, rng):
             assert_same_bits(together[i], expected)
             assert_same_bits(last[i][-3:], expected[-3:])
     layer.check(alone[2], 2)
+
+
+def test_spans_whose_parts_do_not_fit_at_once_run_in_waves(core, rng):
+    # The parts get room for 11 of these 15 spans.
+    lengths = [2 * core.SPAN_POSITIONS + 1 + i for i in range(5)]
+    layer = Layer(core, rng, Shape("absorbed", 128, 1, 34, 2, 32), "bf16", lengths)
+    steps = [[(i, 0, length - 1)] for i, length in enumerate(lengths)]
+    steps += [[(i, length - 1, length) for i, length in enumerate(lengths)]]
+
+    with patch("kp.cpu.layout._PARTS_BYTES_PER_THREAD", 11 * 128 * 4 * core.part_floats(32) // 3 + 4):
+        in_waves = layer.run(steps, threads=3, last_only=True)
+
+    for actual, expected in zip(in_waves, layer.run(steps, last_only=True), strict=True):
+        assert_same_bits(actual[-1], expected[-1])
 
 
 def test_latents_expand_through_weights_of_every_format(core, format, kv, rng):
