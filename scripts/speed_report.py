@@ -80,7 +80,7 @@ def _speed(samples: list[float]) -> str:
 
 def table(results: Results) -> str:
     measured = _measured(results)
-    peers = list(dict.fromkeys(peer for _, rounds in measured for peer in rounds[0]["peers"]))
+    peers = list(dict.fromkeys(peer for _, rounds in measured for one in rounds for peer in one["peers"]))
     lines = [
         ["Model", "Work", *peers, "kp", "Share of ceiling", "Over the best peer", "Target"],
         ["---", "---", *["--:"] * (len(peers) + 4)],
