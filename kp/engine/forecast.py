@@ -17,7 +17,7 @@ from kp.program import Op, Tensor
 STREAM_EFFICIENCY = 0.95  # of the measured bandwidth: each op starts with nothing prefetched
 PRODUCT_EFFICIENCY = 0.72  # of the arithmetic rate: tiles' edges, scales, and the gated products' SiLU
 ATTENTION_EFFICIENCY = 0.65  # of the same: softmax, and the masked half of diagonal tiles
-EXPOSED_SHARE = 0.25  # of the shorter of an op's reading and arithmetic, which the longer fails to hide
+EXPOSED_SHARE = 0.45  # of the shorter of an op's reading and arithmetic, which the longer fails to hide
 OTHER_OPS_PER_VALUE = 60  # what a norm, an encoding or a sampler spends on a value, in peak fp32 operations
 BARRIER_SECONDS = 0.5e-6  # a worker's threads meet after every op
 MEETING_SECONDS = 3e-6  # several workers meet after some, across nodes
