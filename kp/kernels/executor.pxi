@@ -132,7 +132,6 @@ cdef class Team:
         cdef Thread t
         cdef int64_t end, start = now_ns()
         t.crew = &self.crew
-        t.index = index
         t.scratch = self.memory + index * SCRATCH_BYTES
         while op < stop:
             t.rows = self.sets + op.row_set

@@ -52,7 +52,6 @@ cdef struct Crew:  # the threads of one worker
 
 cdef struct Thread:
     const Crew* crew
-    isize index
     char* scratch
     # Set for each op:
     const Rows* rows

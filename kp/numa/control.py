@@ -14,7 +14,6 @@ class Channel:
 
     def __init__(self, outgoing: Any, incoming: Any) -> None:
         self.send_bytes: Callable[[bytes], None] = outgoing.send
-        self.ready: Callable[[], bool] = incoming.ready
         self._incoming = incoming
 
     def send(self, value: Any) -> None:
