@@ -2,13 +2,26 @@
 
 from typing import TYPE_CHECKING, Any
 
-from kp.errors import KpError, WorkerError
-from kp.request import Completion, Piece, SamplingParams, TokenLogprob, Usage
+from kp.errors import ContextError, KpError, WorkerError
+from kp.request import Completion, Handle, Piece, Request, SamplingParams, TokenLogprob, ToolCallDelta, Usage
 
 if TYPE_CHECKING:
     from kp.llm import LLM
 
-__all__ = ["LLM", "Completion", "KpError", "Piece", "SamplingParams", "TokenLogprob", "Usage", "WorkerError"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "ContextError",
+    "Handle",
+    "KpError",
+    "Piece",
+    "Request",
+    "SamplingParams",
+    "TokenLogprob",
+    "ToolCallDelta",
+    "Usage",
+    "WorkerError",
+]
 
 
 def __getattr__(name: str) -> Any:

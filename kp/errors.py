@@ -5,6 +5,10 @@ class KpError(Exception):
     """A failure that the user can act on. The message is one line: the cause, then the remedy."""
 
 
+class ContextError(KpError):
+    """A prompt does not fit the context."""
+
+
 class WorkerError(KpError):
     """A worker died or stalled. Its engine answers no more requests."""
 

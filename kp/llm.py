@@ -3,10 +3,10 @@
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
-from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,19 +17,24 @@ from kp.engine import cost
 from kp.engine.blueprint import Options, check_choice
 from kp.engine.host import Host
 from kp.engine.loop import Engine
-from kp.engine.sequence import Generation, Scoring
-from kp.engine.sequence import Sequence as Running
-from kp.errors import KpError
+from kp.engine.sequence import Scoring
+from kp.errors import ContextError, KpError
 from kp.program import Format
-from kp.request import Completion, Piece, SamplingParams, check_number
-from kp.text.stream import TextStream
+from kp.reply import Reply
+from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, SamplingParams, check_number
 from kp.text.tokenizer import Tokenizer
-
-Prompt = str | Sequence[int]
-Messages = Sequence[Mapping[str, Any]]
 
 # No token is this long on average, so a longer text is refused without tokenizing it.
 _MOST_CHARACTERS_PER_TOKEN = 128
+
+
+class ChatOptions(TypedDict, total=False):
+    """The keywords of `LLM.prepare`."""
+
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool
+    template_options: Mapping[str, Any] | None
 
 
 class LLM:
@@ -83,6 +88,42 @@ class LLM:
             raise KpError("this model has no tokenizer.json; add that file, or give token ids.")
         return self._tokenizer
 
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = "auto",
+        parallel_tool_calls: bool = True,
+        template_options: Mapping[str, Any] | None = None,
+    ) -> Request:
+        """Check, render and tokenize a raw text, token ids or a conversation. Nothing starts."""
+        params = self._complete(params)
+        if tools or params.json_schema is not None or params.regex is not None:
+            raise KpError("tools, json_schema and regex are not supported; leave them out.")
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            prompt = self.tokenizer.encode_chat(prompt, **template_options or {})
+        return Request(self._tokens(prompt, "the prompt", room=params.max_tokens != 0), params)
+
+    def submit(
+        self,
+        request: Request,
+        on_piece: Callable[[Piece], object],
+        on_error: Callable[[BaseException], object],
+        stream: bool = True,
+    ) -> Handle:
+        """Start a request, and return at once. The callbacks run on the engine's thread, so must be quick.
+
+        It ends with a piece that has a completion, or with `on_error`, or if cancelled perhaps with neither.
+        """
+        reply = self._reply(request, on_piece, on_error, stream)
+        try:
+            self._engine.submit([reply.sequence])
+        except Exception as error:  # the engine has ended, and has no thread to say so on
+            on_error(error)
+        return reply
+
     def generate(
         self, prompts: str | Iterable[Prompt], params: SamplingParams | None = None
     ) -> list[Completion]:
@@ -93,26 +134,25 @@ class LLM:
             )
         params = self._complete(params)
         prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        ends: SimpleQueue[None] = SimpleQueue()
-        sequences = []
-        for index, prompt in enumerate(prompts):
-            tokens = self._tokens(prompt, f"prompt {index}" if len(prompts) > 1 else "the prompt", room=1)
-            text = self._text_stream(params) if params.stop_strings else None
-            sequences.append(self._generation(tokens, params, text, lambda _: None, lambda: ends.put(None)))
-        self._wait(sequences, ends)
-        return [self._completion(sequence, params) for sequence in sequences]
+        names = [f"prompt {index}" for index in range(len(prompts))] if len(prompts) != 1 else ["the prompt"]
+        room = params.max_tokens != 0
+        return self._run(
+            [Request(self._tokens(*pair, room), params) for pair in zip(prompts, names, strict=True)]
+        )
 
-    def chat(self, messages: Messages, params: SamplingParams | None = None) -> Completion:
+    def chat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
+    ) -> Completion:
         """Answer a conversation, through the model's chat template."""
-        return self.generate([self.tokenizer.encode_chat(messages)], params)[0]
+        if isinstance(messages, str) or not messages:
+            self.tokenizer.encode_chat(messages)
+        return self._run([self.prepare(messages, params, **options)])[0]
 
     def stream(
-        self, messages: Messages | str, params: SamplingParams | None = None
+        self, messages: Prompt, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
     ) -> Generator[Piece, None, None]:
         """Answer a conversation, or continue a raw prompt, piece by piece. Closing the generator cancels."""
-        params = self._complete(params)
-        prompt = messages if isinstance(messages, str) else self.tokenizer.encode_chat(messages)
-        return self._pieces(self._tokens(prompt, "the prompt", room=1), params)
+        return self._pieces(self.prepare(messages, params, **options))
 
     def logits(self, token_ids: Sequence[int]) -> NDArray[np.float32]:
         """[tokens, vocabulary], through the kernels that generate."""
@@ -120,7 +160,13 @@ class LLM:
         sequence = Scoring(
             self._tokens(token_ids, "the prompt", room=0), self.vocab_size, lambda: ends.put(None)
         )
-        self._wait([sequence], ends)
+        try:
+            self._engine.submit([sequence])
+            ends.get()
+        finally:  # as on Ctrl-C
+            sequence.cancelled = True
+        if sequence.error:
+            raise sequence.error
         return sequence.logits
 
     def take_profile(self) -> dict[str, float]:
@@ -144,9 +190,11 @@ class LLM:
                 check_number(f"a token id in {name}", token, Integral, 0, self.vocab_size - 1)
         if sum(bias < -1e30 for bias in (params.logit_bias or {}).values()) == self.vocab_size:
             raise KpError("logit_bias forbids every token; allow at least one.")
+        if params.stop_strings:
+            _ = self.tokenizer
         return params
 
-    def _tokens(self, prompt: Prompt, name: str, room: int) -> list[int]:
+    def _tokens(self, prompt: Prompt, name: str, room: int) -> tuple[int, ...]:
         """Checked token ids that leave this much room in the context."""
         if isinstance(prompt, str):
             if len(prompt) > self.max_context * _MOST_CHARACTERS_PER_TOKEN:
@@ -160,81 +208,65 @@ class LLM:
             raise KpError(f"{name} is empty; give at least one token.")
         if len(prompt) + room > self.max_context:
             raise self._too_long(name, f"{len(prompt):,} tokens")
-        tokens: list[int] = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+        tokens: list[Any] = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
         for token in tokens:
             if type(token) is not int or not 0 <= token < self.vocab_size:
                 check_number(f"a token id in {name}", token, Integral, 0, self.vocab_size - 1)
-        return tokens
+        return tuple(tokens)
 
-    def _too_long(self, name: str, size: str) -> KpError:
+    def _too_long(self, name: str, size: str) -> ContextError:
         longest = self._config.size("max_position_embeddings")
         blueprint = self.host.blueprint
         option = (
             "max_context" if self.max_context < blueprint.cache_tokens else "cache_tokens and max_context"
         )
         remedy = f", or raise {option} up to {longest:,}" if self.max_context < longest else ""
-        return KpError(
+        return ContextError(
             f"{name} has {size}, and the context holds {self.max_context:,} tokens with the answer; "
             f"shorten it{remedy}."
         )
 
-    def _text_stream(self, params: SamplingParams) -> TextStream:
-        return TextStream(self.tokenizer, params.stop_strings, params.skip_special_tokens)
-
-    def _ending(self, params: SamplingParams) -> frozenset[int]:
-        return frozenset(params.stop_token_ids or ()) | (
+    def _reply(
+        self,
+        request: Request,
+        on_piece: Callable[[Piece], object],
+        on_error: Callable[[BaseException], object],
+        stream: bool,
+    ) -> Reply:
+        params = request.params
+        ending = frozenset(params.stop_token_ids or ()) | (
             frozenset() if params.ignore_eos else self._end_tokens
         )
+        return Reply(request, self._tokenizer, ending, self.max_context, on_piece, on_error, stream)
 
-    def _generation(
-        self,
-        tokens: list[int],
-        params: SamplingParams,
-        text: TextStream | None,
-        on_text: Callable[[str], None],
-        on_end: Callable[[], None],
-    ) -> Generation:
-        def on_token(token: int) -> bool:
-            assert text
-            on_text(text.push(token))
-            return text.stopped
+    def _run(self, requests: Sequence[Request]) -> list[Completion]:
+        """Start them in one step, and wait for all."""
+        ends: SimpleQueue[tuple[int, Piece | BaseException]] = SimpleQueue()
 
-        watch = on_token if text else None
-        return Generation(tokens, params, self._ending(params), self.max_context, watch, on_end)
+        def end(index: int, result: Piece | BaseException) -> None:
+            ends.put((index, result))
 
-    def _wait(self, sequences: Sequence[Running], ends: "SimpleQueue[None]") -> None:
+        replies = [self._reply(r, partial(end, i), partial(end, i), False) for i, r in enumerate(requests)]
         try:
-            self._engine.submit(sequences)
-            for _ in sequences:
-                ends.get()
+            self._engine.submit([reply.sequence for reply in replies])
+            results = dict(ends.get() for _ in replies)
         finally:  # as on Ctrl-C
-            for sequence in sequences:
-                sequence.cancelled = True
-        for sequence in sequences:
-            if sequence.error:
-                raise sequence.error
+            for reply in replies:
+                reply.cancel()
+        return [done for index in sorted(results) if (done := _or_raise(results[index]).completion)]
 
-    def _pieces(self, tokens: list[int], params: SamplingParams) -> Generator[Piece, None, None]:
-        texts: SimpleQueue[str | None] = SimpleQueue()
-        stream = self._text_stream(params)
-        sequence = self._generation(tokens, params, stream, texts.put, lambda: texts.put(None))
+    def _pieces(self, request: Request) -> Generator[Piece, None, None]:
+        results: SimpleQueue[Piece | BaseException] = SimpleQueue()
+        handle = self.submit(request, results.put, results.put)
         try:
-            self._engine.submit([sequence])
-            yield from map(Piece, filter(None, iter(texts.get, None)))
+            while not (piece := _or_raise(results.get())).completion:
+                yield piece
         finally:
-            sequence.cancelled = True
-        if sequence.error:
-            raise sequence.error
-        yield Piece(stream.flush(), self._completion(sequence, params))
+            handle.cancel()
+        yield piece
 
-    def _completion(self, sequence: Generation, params: SamplingParams) -> Completion:
-        tokens = sequence.output
-        completion = Completion("", tokens, sequence.finish_reason, sequence.logprobs, sequence.usage)
-        if self._tokenizer is None:
-            return completion
-        stream = self._text_stream(params)
-        shown = tokens[:-1] if tokens[-1] in self._ending(params) else tokens
-        text = "".join(map(stream.push, shown)) + stream.flush()
-        return replace(
-            completion, text=text, finish_reason="stop" if stream.stopped else sequence.finish_reason
-        )
+
+def _or_raise(result: Piece | BaseException) -> Piece:
+    if isinstance(result, BaseException):
+        raise result
+    return result

@@ -150,6 +150,9 @@ class Sampling(NamedTuple):
     history: bytes  # int32: the request's tokens, if it has penalties
     bias_tokens: bytes  # int32
     bias_values: bytes  # float32
+    # These have an entry for each output row, from the chunk's first. Rows past the last have none.
+    given: bytes = b""  # int32: the next token, which is scored instead of drawn
+    masks: tuple[bytes, ...] = ()  # uint32, a bit for each token that may be drawn; empty allows all
 
 
 class Chunk(NamedTuple):

@@ -4,18 +4,20 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from kp.errors import KpError
 
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
+Messages = Sequence[Mapping[str, Any]]
+Prompt = str | Sequence[int] | Messages
 
 # name -> (type, lowest, highest)
 _RANGES: dict[str, tuple[type, float, float]] = {
-    "max_tokens": (Integral, 1, math.inf),
+    "max_tokens": (Integral, 0, math.inf),
     "temperature": (Real, 0, 1e6),
     "top_k": (Integral, -1, math.inf),
     "top_p": (Real, 0, 1),
@@ -25,6 +27,7 @@ _RANGES: dict[str, tuple[type, float, float]] = {
     "frequency_penalty": (Real, -2, 2),
     "seed": (Integral, -(2**63), 2**64 - 1),
     "logprobs": (Integral, 0, MAX_LOGPROBS),
+    "prompt_logprobs": (Integral, 0, MAX_LOGPROBS),
 }
 # What applies when neither the caller nor generation_config.json says.
 _NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -57,9 +60,14 @@ class SamplingParams:
     stop_token_ids: Sequence[int] | None = None
     ignore_eos: bool = False
     logprobs: int | None = None  # how many alternatives to report beside each chosen token
+    prompt_logprobs: int | None = None  # the same for the prompt's tokens; max_tokens may then be 0
     skip_special_tokens: bool = True
+    json_schema: Mapping[str, Any] | None = None  # the answer is JSON that fits it
+    regex: str | None = None  # the whole answer matches it
 
     def __post_init__(self) -> None:
+        if self.max_tokens is not None and self.prompt_logprobs is None:
+            check_number("max_tokens", self.max_tokens, Integral, 1)
         for name, limits in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, *limits)
@@ -77,6 +85,12 @@ class SamplingParams:
             raise KpError(f"logit_bias must map at most {MAX_LOGIT_BIAS} token ids to numbers.")
         for token, value in bias.items():
             check_number(f"logit_bias[{token!r}]", value, Real, -math.inf, 1e6)
+        if not isinstance(self.json_schema, Mapping | None):
+            raise KpError(f"json_schema is {type(self.json_schema).__name__}; give the schema as a dict.")
+        if not isinstance(self.regex, str | None):
+            raise KpError(f"regex is {type(self.regex).__name__}; give the pattern as a string.")
+        if self.json_schema is not None and self.regex is not None:
+            raise KpError("json_schema and regex are both set; give one of them.")
 
     @property
     def stop_strings(self) -> tuple[str, ...]:
@@ -96,8 +110,26 @@ class SamplingParams:
 
 
 @dataclass(frozen=True)
+class Request:
+    """What `LLM.prepare` makes of a prompt. That LLM takes it any number of times."""
+
+    token_ids: tuple[int, ...]
+    params: SamplingParams  # with the model's defaults filled in
+
+    def with_seed(self, seed: int | None) -> "Request":
+        return replace(self, params=replace(self.params, seed=seed))
+
+
+class Handle(Protocol):
+    """A submitted request."""
+
+    def cancel(self) -> None:
+        """Stop it, from any thread. It may be over already."""
+
+
+@dataclass(frozen=True)
 class TokenLogprob:
-    """One generated token, scored by the model itself: before penalties, bias and temperature."""
+    """One token, scored by the model itself: before penalties, bias and temperature."""
 
     token_id: int
     logprob: float
@@ -111,6 +143,7 @@ class Usage:
     cached_tokens: int  # prompt tokens taken from the prefix cache
     first_token_seconds: float = field(compare=False)  # from submission
     decode_seconds: float = field(compare=False)  # from the first token to the last
+    reasoning_tokens: int = 0  # part of completion_tokens
 
     @property
     def total_tokens(self) -> int:
@@ -125,12 +158,28 @@ class Completion:
     logprobs: list[TokenLogprob] | None
     usage: Usage
     reasoning: str | None = None
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # in OpenAI's shape
+    stop_string: str | None = None  # the one that ended the answer
+    prompt_logprobs: list[TokenLogprob | None] | None = None  # nothing predicts the first token
+
+
+@dataclass(frozen=True)
+class ToolCallDelta:
+    """Part of a streamed tool call. Only a call's first part has its id and name."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str  # more of a JSON string
 
 
 @dataclass(frozen=True)
 class Piece:
-    """Part of a streamed answer. The texts join to the completion's, which the last piece carries."""
+    """What is new in a streamed answer. The pieces join to the completion, which the last one carries."""
 
     text: str
     completion: Completion | None = None
+    reasoning: str = ""
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[TokenLogprob] | None = None

@@ -241,7 +241,7 @@ def test_stream_joins_to_the_decoded_text_cut_at_the_first_stop(tokenizer):
 
         text = tokenizer.decode(ids[:pushed], skip)
         cuts = [text.index(string) for string in stop if string in text]
-        assert (shown, stream.stopped) == (text[: min(cuts, default=None)], bool(cuts))
+        assert (shown, bool(stream.stopped)) == (text[: min(cuts, default=None)], bool(cuts))
 
 
 def test_stream_holds_no_more_than_it_must(pieces):

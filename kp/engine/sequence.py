@@ -9,9 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from kp.engine.blueprint import STEP_OUTPUTS
 from kp.errors import KpError
 from kp.program import Sampling
 from kp.request import FinishReason, SamplingParams, TokenLogprob, Usage
+
+_NO_TOKEN = -2  # see kernels/sample.pxi
 
 
 class Sequence:
@@ -68,7 +71,10 @@ class Scoring(Sequence):
 
 
 class Generation(Sequence):
-    """Samples until an end token, the length limit, or `on_token` returning True."""
+    """Scores the prompt if asked, then samples until an end token, the length limit, or `on_token` says so.
+
+    `on_token` hears of every sampled token, and `mask` gives the next one's. Neither may raise.
+    """
 
     def __init__(
         self,
@@ -78,14 +84,19 @@ class Generation(Sequence):
         max_context: int,
         on_token: Callable[[int], bool] | None,
         on_end: Callable[[], None],
+        mask: Callable[[], bytes] | None = None,
     ) -> None:
         super().__init__(prompt, on_end)
         self.finish_reason: FinishReason = "length"
         self.logprobs: list[TokenLogprob] | None = None if params.logprobs is None else []
-        self._alternatives = params.logprobs or 0
+        self.prompt_logprobs: list[TokenLogprob | None] | None = (
+            None if params.prompt_logprobs is None else [None]
+        )
+        self._params = params
         self._end_tokens = end_tokens
-        self._longest = min(self.prompt_length + (params.max_tokens or max_context), max_context)
-        self._on_token = on_token
+        most = max_context if params.max_tokens is None else params.max_tokens
+        self._longest = min(self.prompt_length + most, max_context)
+        self._on_token, self._mask = on_token, mask
         self._submitted = self._first = self._last = time.perf_counter()
         names = "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
         settings = {name: float(getattr(params, name) or 0) for name in names}
@@ -94,6 +105,7 @@ class Generation(Sequence):
             "seed": secrets.randbits(64) if params.seed is None else params.seed % 2**64,
             "top_k": min(max(params.top_k or 0, 0), 2**31),
             "logprobs": -1 if params.logprobs is None else params.logprobs,
+            "given_logprobs": params.prompt_logprobs or 0,
             "prompt_length": self.prompt_length,
         }
         bias = params.logit_bias or {}
@@ -110,27 +122,56 @@ class Generation(Sequence):
         counts = self.prompt_length, len(self.tokens) - self.prompt_length, self.cached_tokens or 0
         return Usage(*counts, self._first - self._submitted, self._last - self._first)
 
+    @property
+    def first_output(self) -> int:
+        return len(self.tokens) - 1 - self._unscored
+
+    @property
+    def _unscored(self) -> int:
+        """How many of the prompt's tokens still want a logprob."""
+        return self.prompt_length - len(self.prompt_logprobs) if self.prompt_logprobs else 0
+
     def sampling(self) -> Sampling:
-        return self._sampling._replace(history=self.tokens.tobytes()) if self._penalized else self._sampling
+        sampling = self._sampling
+        if self._penalized:
+            sampling = sampling._replace(history=self.tokens.tobytes())
+        if given := min(self._unscored, STEP_OUTPUTS):  # no step has more output rows
+            start = self.first_output + 1
+            sampling = sampling._replace(given=self.tokens[start : start + given].tobytes())
+        if self._mask:
+            sampling = sampling._replace(masks=(b"",) * given + (self._mask(),))
+        return sampling
 
     def accept(self, results: dict[str, NDArray[Any]], row: int, count: int) -> bool:
+        return any(self._accept_row(results, index) for index in range(row, row + count))
+
+    def _accept_row(self, results: dict[str, NDArray[Any]], row: int) -> bool:
         token = results["tokens"].item(row, 0)
+        if token == _NO_TOKEN:
+            raise KpError("logit_bias forbids every token that the answer's format allows next; loosen one.")
         if token < 0:
             raise _not_finite()
+        if self.prompt_logprobs and self._unscored:
+            self.prompt_logprobs.append(_scores(results, row, self._params.prompt_logprobs or 0))
+            return False
         self._last = time.perf_counter()
         if len(self.tokens) == self.prompt_length:
             self._first = self._last
+        if len(self.tokens) == self._longest:  # only the prompt was wanted
+            return True
         self.tokens.append(token)
         if self.logprobs is not None:
-            stop = 1 + min(self._alternatives, results["logits"].shape[1])
-            tokens, scores = (results[name][row, :stop].tolist() for name in ("tokens", "logprobs"))
-            self.logprobs.append(
-                TokenLogprob(token, scores[0], dict(zip(tokens[1:], scores[1:], strict=True)))
-            )
-        if token in self._end_tokens or (self._on_token and self._on_token(token)):
+            self.logprobs.append(_scores(results, row, self._params.logprobs or 0))
+        if (self._on_token and self._on_token(token)) or token in self._end_tokens:
             self.finish_reason = "stop"
             return True
         return len(self.tokens) >= self._longest
+
+
+def _scores(results: dict[str, NDArray[Any]], row: int, alternatives: int) -> TokenLogprob:
+    stop = 1 + min(alternatives, results["logits"].shape[1])
+    tokens, scores = (results[name][row, :stop].tolist() for name in ("tokens", "logprobs"))
+    return TokenLogprob(tokens[0], scores[0], dict(zip(tokens[1:], scores[1:], strict=True)))
 
 
 def _not_finite() -> KpError:

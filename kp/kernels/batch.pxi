@@ -25,7 +25,7 @@ cdef class Batch:
             free(self.segments[kind])
 
     def fill(self, chunks):
-        """Token ids and pages are trusted: the front end has checked the ones and chosen the others."""
+        """Token ids, pages and the size of masks are trusted: the front end has checked or chosen them."""
         cdef Segment segment
         cdef bytes tokens, pages
         cdef isize kind, outputs, first
@@ -53,6 +53,16 @@ cdef class Batch:
                 segment.position += segment.count - outputs
                 segment.count = outputs
                 self.add(1, segment, <int32_t*><char*>tokens + len(tokens) // 4 - outputs, first, expanded)
+                if sampling is not None:
+                    self.steer(self.rows[1] + self.sets[3].count - outputs, outputs, sampling.given, sampling.masks)
+
+    cdef int steer(self, Row* rows, isize count, bytes given, tuple masks) except -1:
+        cdef isize i
+        for i in range(min(count, len(given) // 4)):
+            rows[i].given = <int32_t*><char*>given + i
+        for i in range(min(count, len(masks))):
+            rows[i].mask = <uint32_t*><char*><bytes?>masks[i] if masks[i] else NULL
+        return 0
 
     cdef int add(self, isize kind, Segment segment, const int32_t* tokens, isize source, bint expanded) except -1:
         cdef Rows* whole = &self.sets[3 * kind]
@@ -65,7 +75,7 @@ cdef class Batch:
         segment.row = whole.count
         stored[0] = segment
         for i in range(segment.count):
-            self.rows[kind][whole.count + i] = Row(stored, segment.position + i, tokens[i], source + i)
+            self.rows[kind][whole.count + i] = Row(stored, segment.position + i, tokens[i], source + i, NULL, NULL)
         whole.count += segment.count
         whole.segments += 1
         if expanded:

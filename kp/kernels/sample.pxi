@@ -1,11 +1,13 @@
-# From logits to a token: bias, penalties, temperature, min-p, top-k, top-p, in vLLM's order.
+# From logits to a token: mask, bias, penalties, temperature, min-p, top-k, top-p, in vLLM's order.
 
 cdef enum:
     SUM_BLOCK = 256  # weights summed in fp32 before the sum goes on in fp64
+    NOT_FINITE = -1  # in place of a token, as engine/sequence.py reads them
+    NO_TOKEN = -2
 
 cdef struct Sample:
     View logits
-    View tokens  # [rows][the token, or -1 if the logits were not finite; then the likeliest tokens]
+    View tokens  # [rows][the token, then the likeliest tokens]
     View logprobs  # the same shape
 
 
@@ -147,36 +149,57 @@ cdef bint copy_finite(const float* source, float* logits, isize vocab) noexcept 
     return v_sum(poison) == 0
 
 
-cdef void sample_row(
-    const Sample* op, const Row* row, isize index, float* logits, float* weights, int32_t* spare
-) noexcept nogil:
+cdef void apply_mask(const uint32_t* mask, float* logits, isize vocab) noexcept nogil:
+    cdef isize start, token
+    for start from 0 <= start < vocab by 32:
+        if mask[start // 32] == 0:
+            fill(logits, start, min(start + 32, vocab), -INFINITY)
+        elif mask[start // 32] != 0xFFFFFFFFU:
+            for token in range(start, min(start + 32, vocab)):
+                if not mask[start // 32] >> (token - start) & 1:
+                    logits[token] = -INFINITY
+
+
+cdef int32_t next_token(const Row* row, float* logits, float* weights, int32_t* spare, isize vocab) noexcept nogil:
+    """Alters the logits. Returns NO_TOKEN if the mask and the bias leave nothing to choose."""
     cdef const Segment* segment = row.segment
     cdef const Sampling* s = &segment.sampling
-    cdef const float* raw = floats_at(&op.logits, index, 0)
-    cdef int32_t* tokens = <int32_t*>at(&op.tokens, index, 0)
-    cdef isize i, vocab = op.logits.width, alternatives = min(s.logprobs, vocab)
-    cdef float peak, top = 0, log_total = 0
-    tokens[0] = -1
-    if not copy_finite(raw, logits, vocab):
-        return
-    if s.logprobs >= 0:
-        top = peak_of(logits, vocab)
-        exponentiate(logits, weights, vocab, top, 1)
-        log_total = <float>log(tally(weights, vocab, 0, False))
-        find_likeliest(logits, vocab, alternatives, tokens + 1)
+    cdef int32_t best = 0
+    cdef isize i
+    if row.mask:
+        apply_mask(row.mask, logits, vocab)
     for i in range(segment.biases):
         logits[segment.bias_tokens[i]] += segment.bias_values[i]
     if segment.history:
         penalize(segment, row.position + 1, logits, spare)
     if s.temperature < 1e-6:
-        find_likeliest(logits, vocab, 1, tokens)
-    else:
-        peak = peak_of(logits, vocab)
-        if not isfinite(peak):
-            return
-        exponentiate(logits, weights, vocab, peak, <float>(1 / s.temperature))
-        tokens[0] = <int32_t>choose(s, weights, spare, vocab, uniform(s.seed, row.position))
-    for i in range(alternatives + 1):
+        find_likeliest(logits, vocab, 1, &best)
+        return NO_TOKEN if logits[best] == -INFINITY else best
+    cdef float peak = peak_of(logits, vocab)
+    if not isfinite(peak):
+        return NO_TOKEN if peak < 0 else NOT_FINITE
+    exponentiate(logits, weights, vocab, peak, <float>(1 / s.temperature))
+    return <int32_t>choose(s, weights, spare, vocab, uniform(s.seed, row.position))
+
+
+cdef void sample_row(
+    const Sample* op, const Row* row, isize index, float* logits, float* weights, int32_t* spare
+) noexcept nogil:
+    cdef const Sampling* s = &row.segment.sampling
+    cdef const float* raw = floats_at(&op.logits, index, 0)
+    cdef int32_t* tokens = <int32_t*>at(&op.tokens, index, 0)
+    cdef isize i, vocab = op.logits.width, alternatives = min(s.given_logprobs if row.given else s.logprobs, vocab)
+    cdef float top = 0, log_total = 0
+    tokens[0] = NOT_FINITE
+    if not copy_finite(raw, logits, vocab):
+        return
+    if alternatives >= 0:
+        top = peak_of(logits, vocab)
+        exponentiate(logits, weights, vocab, top, 1)
+        log_total = <float>log(tally(weights, vocab, 0, False))
+        find_likeliest(logits, vocab, alternatives, tokens + 1)
+    tokens[0] = row.given[0] if row.given else next_token(row, logits, weights, spare, vocab)
+    for i in range(alternatives + 1 if tokens[0] >= 0 else 0):
         floats_at(&op.logprobs, index, 0)[i] = raw[tokens[i]] - top - log_total
 
 

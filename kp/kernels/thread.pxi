@@ -16,6 +16,7 @@ cdef struct Sampling:
     uint64_t seed
     isize top_k  # 0 keeps all
     isize logprobs  # alternatives to report; negative for no scores at all
+    isize given_logprobs  # the same, in rows whose next token is given
     isize prompt_length
 
 cdef struct Segment:  # consecutive tokens of one request
@@ -34,6 +35,9 @@ cdef struct Row:
     isize position
     isize token
     isize source  # its index among all the tokens of the step
+    # Of an output row, or NULL:
+    const int32_t* given  # the next token, to score instead of drawing one
+    const uint32_t* mask  # a bit for each token that may be drawn
 
 cdef struct Rows:
     isize count

@@ -14,7 +14,7 @@ class TextStream:
     def __init__(
         self, tokenizer: Tokenizer, stop: tuple[str, ...] = (), skip_special_tokens: bool = True
     ) -> None:
-        self.stopped = False  # a stop string matched; nothing more will come
+        self.stopped: str | None = None  # the stop string that matched; nothing more will come
         self._tokenizer = tokenizer
         self._stop = stop
         self._skip_special_tokens = skip_special_tokens
@@ -36,9 +36,9 @@ class TextStream:
 
     def _release(self, new: str, final: bool) -> str:
         text = self._held + new
-        if matches := [start for stop in self._stop if (start := text.find(stop)) >= 0]:
-            self.stopped = True
-            return text[: min(matches)]
+        if matches := [(start, stop) for stop in self._stop if (start := text.find(stop)) >= 0]:
+            start, self.stopped = min(matches)
+            return text[:start]
         safe = len(text) if final else min((_prefix_start(text, s) for s in self._stop), default=len(text))
         self._held = text[safe:]
         return text[:safe]

@@ -47,9 +47,9 @@ class Tokenizer:
         template = ChatTemplate.load(path.parent, config, special)
         return cls(backend, template, special.get("eos_token"))
 
-    def encode(self, text: str) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         """A raw prompt, with the special tokens that the tokenizer adds, but never a second BOS."""
-        encoding = self._encode(text, add_special_tokens=True)
+        encoding = self._encode(text, add_special_tokens)
         ids: list[int] = encoding.ids
         # The mask marks what was added, not special tokens that the text spells out.
         doubled = encoding.special_tokens_mask[:2] == [1, 0] and ids[0] == ids[1]

@@ -18,6 +18,7 @@ NEUTRAL = {
     "frequency_penalty": 0.0,
     "seed": 0,
     "logprobs": -1,
+    "given_logprobs": 0,
     "prompt_length": 0,
 }
 
