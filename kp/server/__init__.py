@@ -1,0 +1,1 @@
+"""HTTP. Each wire protocol is a thin adapter over one request type, `call.Call`."""
