@@ -126,6 +126,7 @@ class Routing:
     groups: int = 1
     kept_groups: int = 1
     bias: Block | None = None
+    by_best_two: bool = True  # a group ranks by the sum of its best two, else by its best
 
 
 @dataclass
@@ -312,10 +313,16 @@ class Program:
         rotary: Rotary,
         gain: Block | None = None,
         epsilon: float = 0.0,
+        bias: Block | None = None,
+        value_bias: Block | None = None,
     ) -> None:
-        """Rotate the end of each key, normalise the rest if there is a gain, and write the cache."""
+        """Add the biases, normalise each key if there is a gain, rotate its end, and write the cache.
+
+        A latent's norm leaves out its rotary end.
+        """
         angles = self.angles(rotary, Rows.TOKENS)
         reads = {"keys": keys, "values": values, "angles": angles, "gain": gain, "epsilon": epsilon}
+        reads |= {"bias": bias, "value_bias": value_bias}
         self.ops.append(
             Op("store", "cache", Rows.TOKENS, {"cache": cache}, reads, host_wide=cache.home is Home.HOST)
         )
@@ -329,8 +336,11 @@ class Program:
         scale: float,
         only: Only = Only.ALL,
         maps: tuple[Weight, Weight] | None = None,
+        gain: Block | None = None,
+        epsilon: float = 0.0,
+        bias: Block | None = None,
     ) -> None:
-        """Rotate the end of each query and attend. `maps` expand a latent cache to keys and to values."""
+        """Treat each query as `store` does a key, and attend. `maps` expand latents to keys and values."""
         self.emit(
             "attend",
             "attention",
@@ -342,6 +352,9 @@ class Program:
             angles=self.angles(rotary, out.buffer.rows),
             scale=scale,
             maps=maps,
+            gain=gain,
+            epsilon=epsilon,
+            bias=bias,
         )
 
     def sample(self, logits: Tensor) -> None:

@@ -92,3 +92,8 @@ def test_frequencies_match_transformers(scaling, width):
     ours = rotary(config(5e4, scaling), width)
     assert_allclose(ours.frequencies, theirs.inv_freq, rtol=1e-5)  # theirs are fp32 throughout
     assert ours.factor == pytest.approx(theirs.attention_scaling)
+
+
+def test_attn_factor_multiplies_yarns_correction():
+    scaling = tiny.YARN | {"factor": 4.0, "attn_factor": 0.8782488562869419}  # DeepSeek-R1-0528-Qwen3-8B's
+    assert rotary(config(1e6, scaling), 128).factor == pytest.approx(1)

@@ -85,6 +85,17 @@ _DEEPSEEK = _COMMON | {
     "v_head_dim": 64,  # two heads to a rotation block
     "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 1.0},
 }
+_V2 = _DEEPSEEK | {
+    "model_type": "deepseek_v2",
+    "hidden_size": 140,
+    "num_hidden_layers": 2,
+    "topk_method": "greedy",  # which ignores the groups
+    "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
+}
+_GLM = _DEEPSEEK | {"n_group": 1, "topk_group": 1, "rope_parameters": {"rope_type": "default"}}
+_QWEN = _LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
+# Each KV head feeds one rotation block, so up to three workers split the cache by head.
+_QWEN_WIDE = _QWEN | {"num_key_value_heads": 3, "head_dim": 64}
 
 # No width is a whole number of rotation blocks unless a comment says so.
 CONFIGS = {
@@ -110,6 +121,24 @@ CONFIGS = {
         "rope_parameters": YARN | {"mscale": 1.0, "mscale_all_dim": 0.707},
     },
     "deepseek-halves": _DEEPSEEK | {"rope_interleave": False, "rope_parameters": {"rope_type": "default"}},
+    "deepseek-v2": _V2 | {"q_lora_rank": None},
+    "deepseek-v2-groups": _V2 | {"topk_method": "group_limited_greedy"},
+    "glm-lite": _GLM | {"model_type": "glm4_moe_lite", "mlp_layer_types": ["sparse", "dense", "sparse"]},
+    "qwen2": _QWEN | {"model_type": "qwen2"},
+    "qwen2-wide": _QWEN_WIDE | {"model_type": "qwen2", "tie_word_embeddings": True},
+    "qwen3": _QWEN_WIDE | {"model_type": "qwen3", "rope_parameters": YARN},
+    "qwen3-moe": _QWEN
+    | {
+        "model_type": "qwen3_moe",
+        "head_dim": 26,
+        "num_hidden_layers": 4,
+        "decoder_sparse_step": 2,
+        "mlp_only_layers": [3],  # so only layer 1 has experts
+        "moe_intermediate_size": 141,
+        "num_experts": 7,
+        "num_experts_per_tok": 3,
+        "norm_topk_prob": True,
+    },
 }
 
 
@@ -124,6 +153,8 @@ def write(folder, name, dtype=torch.float32, max_shard_size="1GB", **changes):
             tensor.copy_(1 + 0.3 * noise)
         elif key.endswith("e_score_correction_bias"):
             tensor.copy_(0.2 * noise - 0.7)  # some ranks are negative, so masking with 0 would show
+        elif key.endswith("bias"):
+            tensor.copy_(0.5 * noise)
         else:
             tensor.copy_(noise * (1 if "embed" in key else tensor.shape[-1] ** -0.5))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)

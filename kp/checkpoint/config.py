@@ -18,11 +18,20 @@ _LOOSE_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_positio
 
 @dataclass(frozen=True)
 class Config:
-    """In every accessor, JSON null counts as absent, and a key without a default is required."""
+    """In every accessor, JSON null counts as absent, and a key without a default is required.
+
+    A model that also sees nests its language model's settings. `values` has them at the top.
+    """
 
     values: Mapping[str, Any]
     generation: Mapping[str, Any] = field(default_factory=dict)
     source: str = field(default="config.json", compare=False)  # where errors say that the values are
+
+    def __post_init__(self) -> None:
+        if nested := self._get("text_config", dict[str, Any](), "an object", lambda v: type(v) is dict):
+            outer = {key: value for key, value in self.values.items() if key != "text_config"}
+            inner = {key: value for key, value in nested.items() if key != "model_type" and value is not None}
+            object.__setattr__(self, "values", outer | inner)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> "Config":
@@ -52,6 +61,11 @@ class Config:
 
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, default, "a string", lambda v: type(v) is str)
+
+    def listed(self, key: str, kind: type[T]) -> list[T]:
+        """Empty if it is absent."""
+        wanted = f"a list of {'strings' if kind is str else 'whole numbers'}"
+        return self._get(key, [], wanted, lambda v: type(v) is list and all(type(item) is kind for item in v))
 
     @property
     def rope(self) -> "Config":

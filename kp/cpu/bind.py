@@ -40,7 +40,7 @@ class Binder:
 
     def _arguments(self, op: Op) -> dict[str, Any]:
         given: dict[str, Any] = {k: value for k, value in (op.reads | op.writes).items() if value is not None}
-        bound = _DEFAULTS | dict.fromkeys(_VIEWS, _NO_VIEW) | {"bias": 0}
+        bound = _DEFAULTS | dict.fromkeys(_VIEWS, _NO_VIEW) | {"bias": 0, "value_bias": 0}
         bound |= {name: self._bind(value) for name, value in given.items() if name != "balance"}
         if op.kind == "matmul":
             weight = given["weight"]

@@ -19,6 +19,9 @@ cdef struct Attend:
     Form form
     Cache cache
     View queries  # each head's last angles.width columns are rotary
+    uintptr_t bias  # 0, or [heads][width] floats
+    uintptr_t gain  # 0, or each query's RMS norm
+    float epsilon
     View angles
     View out  # may overlay the queries
     float scale
@@ -216,14 +219,14 @@ cdef inline isize spans_of(const Segment* segment) noexcept nogil:
 
 cdef void load_queries(const Attention* a, const Task* task) noexcept nogil:
     cdef const Attend* op = a.op
-    cdef isize i, row, plain = op.queries.width - op.angles.width
-    cdef const float* query
+    cdef isize i, row, width = op.queries.width
     for i in range(task.count):
         row = task.segment.row + (task.first + i) // a.group
-        query = floats_at(&op.queries, row, task.head * a.group + (task.first + i) % a.group)
-        widen(FP32, <char*>query, a.row, plain, op.scale)
-        apply_rope(query + plain, floats_at(&op.angles, row, 0), op.angles.width, op.scale, a.row + plain)
-        encode(op.cache.format, a.row, op.queries.width, a.queries + i * a.query_bytes)
+        read_head(&op.queries, row, task.head * a.group + (task.first + i) % a.group, op.bias, a.row)
+        normalize(a.row, width, op.gain, op.epsilon)
+        apply_rope(a.row + width - op.angles.width, floats_at(&op.angles, row, 0), op.angles.width)
+        widen(FP32, <char*>a.row, a.row, width, op.scale)
+        encode(op.cache.format, a.row, width, a.queries + i * a.query_bytes)
 
 
 cdef inline void write_out(

@@ -69,26 +69,24 @@ cdef struct Store:
     View keys  # each head's last angles.width columns are rotary
     View values  # unused for a latent cache
     View angles
-    uintptr_t gain  # latent: the columns before the rotary ones are RMS-normalised
+    uintptr_t bias, value_bias  # 0, or [heads][width] floats
+    uintptr_t gain  # 0, or each key's RMS norm, which leaves out the rotary columns of a latent
     float epsilon
 
 
 cdef void store_row(const Store* op, const Row* row, isize index, isize head, float* x) noexcept nogil:
     cdef const Cache* cache = &op.cache
-    cdef const float* key = floats_at(&op.keys, index, head)
     cdef isize plain = cache.key_width - op.angles.width
     cdef char* page = page_at(cache, row.segment, row.position, head)
-    if op.gain:
-        apply_gain(key, <float*>op.gain, inverse_rms(key, plain, op.epsilon), x, plain)
-    else:
-        memcpy(x, key, plain * sizeof(float))
-    apply_rope(key + plain, floats_at(&op.angles, index, 0), op.angles.width, 1, x + plain)
+    read_head(&op.keys, index, head, op.bias, x)
+    normalize(x, cache.key_width if cache.value_width else plain, op.gain, op.epsilon)
+    apply_rope(x + plain, floats_at(&op.angles, index, 0), op.angles.width)
     to_stored(cache.format, x, cache.key_width)
     if cache.value_width == 0:
         memcpy(latent_at(cache, row.segment, row.position), x, cache.key_width * element_bytes(cache.format))
         return
     put_key(cache.format, <char*>x, cache.key_width, page, row.position % PAGE)
-    memcpy(x, at(&op.values, index, head), cache.value_width * sizeof(float))
+    read_head(&op.values, index, head, op.value_bias, x)
     put_value(
         cache.format, to_stored(cache.format, x, cache.value_width), cache.value_width,
         page + keys_bytes(cache.format, cache.key_width), row.position % PAGE,

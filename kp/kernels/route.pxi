@@ -6,7 +6,8 @@ cdef struct Route:
     uintptr_t bias  # 0, or a float for each expert that counts for choosing alone
     bint sigmoid  # else softmax
     bint renormalize
-    isize groups, kept_groups  # groups rank by the sum of their best two
+    isize groups, kept_groups
+    bint by_best_two  # a group ranks by the sum of its best two, else by its best
     float factor
 
 
@@ -23,13 +24,13 @@ cdef inline isize take_best(const float* scores, char* closed, isize count) noex
     return best
 
 
-cdef float best_two(const float* scores, isize count) noexcept nogil:
+cdef float group_rank(const float* scores, isize count, bint by_best_two) noexcept nogil:
     cdef float first = -INFINITY, second = -INFINITY
     cdef isize i
     for i in range(count):
         second = max(second, min(first, scores[i]))
         first = max(first, scores[i])
-    return first + second
+    return first + second if by_best_two else first
 
 
 cdef void run_route(const void* arguments, Thread* t) noexcept nogil:
@@ -61,7 +62,7 @@ cdef void run_route(const void* arguments, Thread* t) noexcept nogil:
         if op.kept_groups < op.groups:
             memset(groups_closed, 0, op.groups)
             for i in range(op.groups):
-                group_ranks[i] = best_two(ranks + i * size, size)
+                group_ranks[i] = group_rank(ranks + i * size, size, op.by_best_two)
             for i in range(op.kept_groups):
                 memset(closed + take_best(group_ranks, groups_closed, op.groups) * size, 0, size)
 

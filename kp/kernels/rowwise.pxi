@@ -96,15 +96,31 @@ cdef void run_angles(const void* arguments, Thread* t) noexcept nogil:
             floats_at(&op.out, row, 0)[half + i] = <float>(op.factor * sin(angle))
 
 
-cdef inline void apply_rope(
-    const float* x, const float* angles, isize width, float factor, float* out
-) noexcept nogil:
-    """out = factor * x, with columns i and i + width / 2 turned by the row's angles."""
+cdef inline void apply_rope(float* x, const float* angles, isize width) noexcept nogil:
+    """Turn columns i and i + width / 2 by the row's angles."""
     cdef isize i, half = width // 2
+    cdef float first, second
     for i in range(half):
-        out[i] = (x[i] * angles[i] - x[half + i] * angles[half + i]) * factor
-    for i in range(half):
-        out[half + i] = (x[half + i] * angles[i] + x[i] * angles[half + i]) * factor
+        first, second = x[i], x[half + i]
+        x[i] = first * angles[i] - second * angles[half + i]
+        x[half + i] = second * angles[i] + first * angles[half + i]
+
+
+cdef inline void read_head(const View* x, isize row, isize head, uintptr_t bias, float* out) noexcept nogil:
+    """`bias` is 0, or [heads][width] floats to add."""
+    cdef const float* source = floats_at(x, row, head)
+    cdef isize i
+    if not bias:
+        memcpy(out, source, x.width * sizeof(float))
+        return
+    for i in range(x.width):
+        out[i] = source[i] + (<float*>bias)[head * x.width + i]
+
+
+cdef inline void normalize(float* x, isize width, uintptr_t gain, float epsilon) noexcept nogil:
+    """RMS norm in place, if there is a gain."""
+    if gain:
+        apply_gain(x, <float*>gain, inverse_rms(x, width, epsilon), x, width)
 
 
 cdef struct Copy:

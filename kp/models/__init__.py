@@ -7,7 +7,18 @@ from kp.errors import KpError
 from kp.models.decoder import Decoder
 from kp.models.weights import Weights
 
-FAMILIES = ("deepseek_v3", "granitemoe", "llama")
+FAMILIES = (
+    "deepseek_v2",
+    "deepseek_v3",
+    "glm4_moe_lite",
+    "granitemoe",
+    "kimi_k2",
+    "kimi_k25",
+    "llama",
+    "qwen2",
+    "qwen3",
+    "qwen3_moe",
+)
 
 
 def build(config: Config) -> Decoder:

@@ -32,10 +32,21 @@ def _scaled(part: range, width: int) -> range:
 
 
 class GroupedAttention:
-    """Multi-head and grouped-query attention."""
+    """Multi-head and grouped-query attention.
 
-    def __init__(self, config: Config, weights: Weights, scale: float | None = None) -> None:
-        only(config, "attention_bias", False)
+    Queries, keys and values may be `biased`, and each head of the first two `normed`.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        scale: float | None = None,
+        biased: bool = False,
+        normed: bool = False,
+    ) -> None:
+        if not biased:
+            only(config, "attention_bias", False)
         hidden, self.heads = config.size("hidden_size"), config.size("num_attention_heads")
         self.kv_heads = config.size("num_key_value_heads", self.heads)
         require(config, self.heads % self.kv_heads == 0, "num_key_value_heads does not divide the heads")
@@ -47,29 +58,54 @@ class GroupedAttention:
         self.key = weights.weight("k_proj", self.kv_heads * self.width, hidden)
         self.value = weights.weight("v_proj", self.kv_heads * self.width, hidden)
         self.output = weights.weight("o_proj", hidden, self.heads * self.width)
+        counts = {"q": self.heads, "k": self.kv_heads, "v": self.kv_heads} if biased else {}
+        self.biases = {of: weights.tensor(f"{of}_proj.bias", n * self.width) for of, n in counts.items()}
+        self.gains = {of: weights.weight(f"{of}_norm", self.width) for of in ("qk" if normed else "")}
+        self.epsilon = config.number("rms_norm_eps", 1e-6)
 
     def store(self, p: Program, x: Tensor) -> Stored:
         p.balance(x, self.value)  # of the three, the one whose rounding errors matter most
-        # With too few KV heads to go round, the host has one cache and its threads share the attending.
-        local = p.shard.splits_by_head(self.kv_heads, self.group_width)
-        mine = p.shard.heads(self.kv_heads, self.group_width) if local else range(self.kv_heads)
+        local, mine = self._held(p)
         q, kv = _scaled(mine, self.group_width), _scaled(mine, self.width)
         blocks = [self.query.take_rows(q.start, q.stop)]
         blocks += [block.take_rows(kv.start, kv.stop) for block in (self.key, self.value)]
         qkv = p.linear("qkv", x, blocks) if local else p.host_linear("qkv", x, blocks)
         keys, values = (qkv.columns(at, at + len(kv)).split(self.width) for at in (len(q), len(q) + len(kv)))
         cache = Cache(len(mine), self.width, self.width, qkv.buffer.home)
-        p.store(cache, keys, values, self.rotary)
+        biases = self._bias("k", kv), self._bias("v", kv)
+        p.store(cache, keys, values, self.rotary, self.gains.get("k"), self.epsilon, *biases)
         return Stored(cache, qkv.columns(0, len(q)))
 
     def attend(self, p: Program, stored: Stored) -> tuple[Tensor, range]:
         queries = stored.queries
         out = p.new(queries.width, queries.buffer.rows, stored.cache.home)
-        p.attend(stored.cache, queries.split(self.width), out.split(self.width), self.rotary, self.scale)
-        if stored.cache.home is Home.LOCAL:
-            return out, _scaled(p.shard.heads(self.kv_heads, self.group_width), self.group_width)
+        local, heads = self._held(p)
+        columns = _scaled(heads, self.group_width)
+        p.attend(
+            stored.cache,
+            queries.split(self.width),
+            out.split(self.width),
+            self.rotary,
+            self.scale,
+            gain=self.gains.get("q"),
+            epsilon=self.epsilon,
+            bias=self._bias("q", columns),
+        )
+        if local:
+            return out, columns
         mine = p.shard.share(out.width)
         return out.columns(mine.start, mine.stop), mine
+
+    def _held(self, p: Program) -> tuple[bool, range]:
+        """Whether this worker has a cache of its own, and the KV heads in the one that it uses.
+
+        With too few heads to go round, the host has one cache and its threads share the attending.
+        """
+        local = p.shard.splits_by_head(self.kv_heads, self.group_width)
+        return local, p.shard.heads(self.kv_heads, self.group_width) if local else range(self.kv_heads)
+
+    def _bias(self, of: str, columns: range) -> Block | None:
+        return self.biases[of].take_columns(columns) if self.biases else None
 
 
 class LatentAttention:

@@ -8,7 +8,7 @@ from kp.models.attention import Attention
 from kp.models.checks import only, require
 from kp.models.feedforward import MLP, MoE
 from kp.models.weights import Weights
-from kp.program import Program
+from kp.program import Block, Program
 
 MOST_LAYERS = 1024
 
@@ -40,11 +40,14 @@ class Decoder:
         self.final_gain = weights.weight("model.norm", hidden)
         count = config.size("num_hidden_layers")
         require(config, count <= MOST_LAYERS, f"num_hidden_layers is above {MOST_LAYERS}")
-        self.layers = []
-        for index in range(count):
-            scope = weights.under(f"model.layers.{index}")
-            gains = [scope.weight(name, hidden) for name in ("input_layernorm", "post_attention_layernorm")]
-            self.layers.append((*layer(index, scope), gains))
+        self._weights, self._hidden, self._layer = weights, hidden, layer
+        self.layers = [self.layer(index) for index in range(count)]
+
+    def layer(self, index: int) -> tuple[Attention, MLP | MoE, list[Block]]:
+        """A layer's parts, and the gains of the norms before them. It may lie past the main step's."""
+        scope = self._weights.under(f"model.layers.{index}")
+        gains = [scope.weight(name, self._hidden) for name in ("input_layernorm", "post_attention_layernorm")]
+        return *self._layer(index, scope), gains
 
     def emit(self, p: Program) -> Program:
         """Write the main step."""

@@ -7,9 +7,9 @@ from kp.models.feedforward import MLP
 from kp.models.weights import Weights
 
 
-def build(config: Config, weights: Weights) -> Decoder:
+def build(config: Config, weights: Weights, biased: bool = False, normed: bool = False) -> Decoder:
     def layer(index: int, scope: Weights) -> tuple[GroupedAttention, MLP]:
         mlp = MLP.named(scope.under("mlp"), config.size("hidden_size"), config.size("intermediate_size"))
-        return GroupedAttention(config, scope.under("self_attn")), mlp
+        return GroupedAttention(config, scope.under("self_attn"), biased=biased, normed=normed), mlp
 
     return Decoder(config, weights, layer)

@@ -28,6 +28,7 @@ def rotary(config: Config, width: int) -> Rotary:
             gain = rope.number(
                 "attention_factor", _mscale(rope, "mscale", 1) / _mscale(rope, "mscale_all_dim", 0)
             )
+            gain *= rope.number("attn_factor", 1)  # R1-0528's distillation cancels the correction with it
         frequencies = frequencies * (1 - slowed + slowed / rope.number("factor"))
     return Rotary(tuple(frequencies.tolist()), gain)
 

@@ -18,6 +18,7 @@ ROUTERS = {  # experts, routing, the mean of the bias
     "sigmoid, raw gates": (19, Routing(3, sigmoid=True, renormalize=False), 0),
     "groups": (256, V3, 0),
     "odd groups": (21, replace(V3, top_k=4, groups=7, kept_groups=2), 0),
+    "groups by their best": (160, Routing(6, groups=8, kept_groups=3, by_best_two=False), None),
     "negative biased scores": (64, V3, -3),  # masking with zero would choose closed groups
 }
 
@@ -50,7 +51,7 @@ def reference(logits, routing, bias=None):
     clear = np.ones(rows, bool)
     if routing.groups > 1:
         grouped = ranks.reshape(rows, routing.groups, -1)
-        kept, gap = best(np.sort(grouped)[..., -2:].sum(axis=2), routing.kept_groups)
+        kept, gap = best(np.sort(grouped)[..., -1 - routing.by_best_two :].sum(axis=2), routing.kept_groups)
         is_open = (kept[..., None] == np.arange(routing.groups)).any(axis=1)
         ranks, clear = np.where(is_open[..., None], grouped, -np.inf).reshape(rows, -1), gap > 6 * blur
     ids, gap = best(ranks, routing.top_k)

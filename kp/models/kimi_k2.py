@@ -1,0 +1,5 @@
+"""Kimi K2: DeepSeek-V3 at other sizes."""
+
+from kp.models.deepseek_v3 import build
+
+__all__ = ["build"]
