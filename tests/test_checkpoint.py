@@ -22,6 +22,7 @@ from safetensors.numpy import save_file
 from kp.checkpoint.config import Config
 from kp.checkpoint.files import INDEX
 from kp.checkpoint.hub import locate
+from kp.checkpoint.store import stored_weights
 from kp.checkpoint.tensors import Checkpoint
 from kp.errors import KpError
 
@@ -121,10 +122,11 @@ def test_rows_are_a_read_only_view_that_outlives_the_block(tmp_path, dtype, shap
     save_file({"w": tensor}, tmp_path / "model.safetensors")
     checkpoint = Checkpoint(tmp_path)
     checkpoint.check("w", shape)
-    with checkpoint.rows("w", start, stop) as (values, scales):
-        assert scales is None and not values.flags.writeable and not values.flags.owndata
+    with checkpoint.read("w", range(start, stop)) as rectangle:
+        values = rectangle.codes
+        assert rectangle.scales is None and not values.flags.writeable and not values.flags.owndata
     assert checkpoint.dtype("w") == dtype
-    del checkpoint
+    del checkpoint, rectangle
     assert_array_equal(values, tensor.reshape(-1, 6)[start:stop], strict=True)
 
 
@@ -134,16 +136,16 @@ def test_int8_scales_come_from_another_shard(tmp_path, dtype, shape):
     scale = np.array([0.5, 1, 2, 3], dtype).reshape(shape)
     checkpoint = Checkpoint(save(tmp_path, {"p.weight": INT8}, {"p.weight_scale": scale}))
     checkpoint.check("p.weight", (4, 8))
-    with checkpoint.rows("p.weight", 1, 3) as (values, scales):
-        assert_array_equal(values, INT8[1:3], strict=True)
-        assert_array_equal(scales, np.float32([1, 2]), strict=True)
+    with checkpoint.read("p.weight", range(1, 3)) as rectangle:
+        assert_array_equal(rectangle.codes, INT8[1:3], strict=True)
+        assert_array_equal(rectangle.scales, np.float32([[1], [2]]), strict=True)
 
 
 def test_offsets_past_four_gib(tmp_path):
     gap, data = 2**32 + 4, np.float32([1, 2, 3, 4])
     header = {"w": {"dtype": "F32", "shape": [2, 2], "data_offsets": [gap, gap + 16]}}
-    with Checkpoint(save_raw(tmp_path, header, data.tobytes(), gap)).rows("w", 1, 2) as (values, _):
-        assert values.tolist() == [[3, 4]]
+    with Checkpoint(save_raw(tmp_path, header, data.tobytes(), gap)).read("w", range(1, 2)) as rectangle:
+        assert rectangle.floats().tolist() == [[3, 4]]
 
 
 def test_threads_read_rows_and_leave_nothing_resident(tmp_path):
@@ -154,36 +156,16 @@ def test_threads_read_rows_and_leave_nothing_resident(tmp_path):
         return sum(m.rss for m in psutil.Process().memory_maps() if m.path.startswith(str(tmp_path)))
 
     def matches(start):
-        with checkpoint.rows("w", start, start + 16) as (values, _):
-            return np.array_equal(values, tensor[start : start + 16])
+        with checkpoint.read("w", range(start, start + 16)) as rectangle:
+            return np.array_equal(rectangle.codes, tensor[start : start + 16])
 
-    with checkpoint.rows("w", 0, 2048) as (values, _):
-        assert values.sum() > 0 and resident() >= tensor.nbytes
+    with checkpoint.read("w", range(2048)) as rectangle:
+        assert rectangle.codes.sum() > 0 and resident() >= tensor.nbytes
     with ThreadPoolExecutor(4) as pool:
         assert all(pool.map(matches, range(0, 2048, 64)))  # with gaps, as a worker reads its slices
     assert resident() == 0
-
-
-@pytest.mark.parametrize(
-    ("tensors", "message"),
-    [
-        ({"weight": INT8.astype(ml_dtypes.float8_e4m3fn)}, "FP8"),
-        ({"weight": INT8, "weight_scale_inv": np.float32([[1]])}, "block scales"),
-        ({"weight": INT8, "weight_scale": np.ones((4, 2), np.float32)}, "group or block scales"),
-        ({"weight": INT8, "weight_scale": np.ones(4, np.float32), "weight_zero_point": INT8}, "zero points"),
-        ({"weight": INT8}, "without a weight_scale"),
-        ({"weight_packed": np.ones((4, 1), np.int32)}, "packed int4"),
-        ({"qweight": np.ones((1, 4), np.int32)}, "GPTQ or AWQ"),
-        ({"weight": np.ones((8, 4), np.float32)}, r"\[8, 4\].*implies \[4, 8\]"),
-    ],
-)
-def test_unreadable_tensors_are_refused_by_name(tmp_path, tensors, message):
-    checkpoint = Checkpoint(save(tmp_path, {f"p.{name}": tensor for name, tensor in tensors.items()}))
-    assert "p.weight" in checkpoint and "p.bias" not in checkpoint
-    with refused(rf"p\.weight .*{message}"):
-        checkpoint.check("p.weight", (4, 8))
-    with refused(r"no tensor p\.bias"):
-        checkpoint.check("p.bias", (4,))
+    del rectangle  # the last view: with it go the mapping and its page tables
+    assert not [m for m in psutil.Process().memory_maps() if m.path.startswith(str(tmp_path))]
 
 
 @pytest.mark.parametrize(
@@ -260,7 +242,7 @@ def hub(tmp_path, monkeypatch):
             folder.mkdir(parents=True, exist_ok=True)
         (repo / "refs/main").write_text("abc")
         for path in remote.iterdir():
-            if path.name in allow_patterns:
+            if any(map(path.match, allow_patterns)):
                 shutil.copy(path, snapshot)
         return str(snapshot)
 
@@ -283,6 +265,22 @@ def test_hub_fetches_small_files_then_only_the_needed_weights(hub):
 
     hub.error = ConnectionError("no route")
     assert locate("me/model") == locate("me/model", weights=True) == hub.snapshot
+
+
+def test_hub_fetches_a_tiktoken_vocabulary_and_other_tools_files_only_if_asked(hub):
+    (hub.remote / "tokenizer.json").rename(hub.remote / "tiktoken.model")
+    assert (locate("me/model") / "tiktoken.model").exists() and not (hub.snapshot / "m.py").exists()
+    assert (locate("me/model", weights=True, others=True) / "m.py").exists()
+
+    hub.error = ConnectionError("no route")
+    assert locate("me/model", weights=True) == hub.snapshot
+
+
+def test_hub_fetches_a_packed_store(hub):
+    shutil.rmtree(hub.remote)
+    shutil.copytree(Path(__file__).parent / "data/store-v1", hub.remote)
+    assert stored_weights(locate("me/model"), None) == "int8" and not list(hub.snapshot.glob("*.safetensors"))
+    assert "lm_head.weight" in Checkpoint(locate("me/model", weights=True))
 
 
 def test_hub_resumes_and_counts_only_missing_files_against_the_disk(hub):

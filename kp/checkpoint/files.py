@@ -1,6 +1,7 @@
 """The files of a model folder: reading the small ones, and naming those that hold the weights."""
 
 import json
+import os
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,8 @@ from typing import Any
 from kp.errors import KpError
 
 INDEX = "model.safetensors.index.json"
+MANIFEST = "kp-store.json"  # a packed store's index, under a name that other tools do not open
+JOURNAL = "kp-convert.json"  # in a folder for as long as `kp convert` has not finished it
 _SINGLE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -16,6 +19,11 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
     """A clone made without Git LFS holds a few lines of text in place of each large file."""
     if head.startswith(_LFS_POINTER):
         raise KpError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder.")
+
+
+def refuse_unfinished(folder: Path) -> None:
+    if os.path.exists(folder / JOURNAL):
+        raise KpError(f"{folder} is half written; run the same `kp convert` command again to finish it.")
 
 
 def read_text(path: Path) -> str:
@@ -50,17 +58,18 @@ def weight_files(folder: Path, listing: Collection[str]) -> tuple[list[str], dic
 
     The map is empty without an index. Of the listed files, only the index has to be on disk yet.
     """
-    if _SINGLE in listing:  # as in transformers, it wins over an index left from an earlier save
+    index = folder / (MANIFEST if MANIFEST in listing else INDEX)
+    if _SINGLE in listing and index.name == INDEX:  # as in transformers, it wins over an index left behind
         return [_SINGLE], {}
-    if INDEX not in listing:
+    if index.name not in listing:
         return sorted(name for name in listing if name.endswith(".safetensors") and name[0] != "."), {}
-    homes = read_json(folder / INDEX).get("weight_map")
+    homes = read_json(index).get("weight_map")
     if not isinstance(homes, dict) or set(map(type, homes.values())) != {str}:
-        raise KpError(f"{folder / INDEX} has no weight_map of tensors to files; download it again.")
+        raise KpError(f"{index} has no weight_map of tensors to files; download it again.")
     names = sorted(set(homes.values()))
     for name in names:  # judged by name, since the hub cache's own symlinks do leave the folder
         if name.startswith("/") or ".." in name.split("/") or "\0" in name:
-            raise KpError(f"{folder / INDEX} points outside its folder, to {name!r}; use a trusted copy.")
+            raise KpError(f"{index} points outside its folder, to {name!r}; use a trusted copy.")
     return names, homes
 
 

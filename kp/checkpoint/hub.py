@@ -4,29 +4,51 @@ import os
 import re
 import shutil
 from collections.abc import Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 
-from kp.checkpoint.files import INDEX, missing_weights, read_json, read_text, weight_files
+from kp.checkpoint.files import (
+    INDEX,
+    MANIFEST,
+    missing_weights,
+    read_json,
+    read_text,
+    refuse_unfinished,
+    weight_files,
+)
 from kp.errors import KpError, format_bytes
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _USUAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
-_SMALL_FILES = (
+# What a model has beside its weights, as patterns: the files that kp reads, then those of other tools.
+OWN_FILES = (
     *_USUAL_FILES,
     "generation_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
-    INDEX,
+    "tiktoken.model",
+)
+OTHER_FILES = (
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "chat_template.json",
+    "*processor_config.json",
+    "*.py",
+    "LICENSE*",
+    "NOTICE*",
 )
 
 
-def locate(model: str | os.PathLike[str], weights: bool = False) -> Path:
-    """The folder of a model. A hub name is fetched: its small files, and its weights only if asked."""
+def locate(model: str | os.PathLike[str], weights: bool = False, others: bool = False) -> Path:
+    """The folder of a model. A hub name is fetched: OWN_FILES, and its weights and OTHER_FILES if asked."""
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     if not name:
         raise KpError(f"the model is {model!r}; give a folder, or a hub name such as owner/model.")
     path = Path(os.path.expanduser(name))
     if os.path.isdir(path):
+        refuse_unfinished(path)
         return path
     if name.endswith(".gguf"):
         raise KpError(f"{name} is a GGUF file, which kp does not read; use the model's safetensors release.")
@@ -34,10 +56,15 @@ def locate(model: str | os.PathLike[str], weights: bool = False) -> Path:
         raise KpError(f"{name} is a file; give the folder that holds config.json and the weights.")
     if not isinstance(model, str) or not _HUB_NAME.fullmatch(name):
         raise KpError(f"there is no folder {name!r}; check the path, or give a hub name such as owner/model.")
-    return _cached(name, weights) or _fetch(name, weights)
+    patterns = [*OWN_FILES, INDEX, MANIFEST, *(OTHER_FILES if others else ())]
+    return _cached(name, patterns, weights) or _fetch(name, patterns, weights)
 
 
-def _cached(name: str, weights: bool) -> Path | None:
+def matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
+    return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
+
+
+def _cached(name: str, patterns: list[str], weights: bool) -> Path | None:
     """The cached snapshot, if it is complete.
 
     Reads the cache directly, since importing the hub's client takes longer than loading a small model.
@@ -53,8 +80,10 @@ def _cached(name: str, weights: bool) -> Path | None:
         return None
     # Not every client records what the repository holds; without that list, the weights vouch for the rest.
     recorded = read_json(repo / "trees" / f"{commit}.json", optional=True).get("files")
-    listing = _top_level(recorded or [*_USUAL_FILES, *os.listdir(folder)])
-    if not all((folder / file).exists() for file in _SMALL_FILES if file in listing):
+    held = os.listdir(folder)
+    usual = [file for file in _USUAL_FILES if file != "tokenizer.json" or "tiktoken.model" not in held]
+    listing = _top_level(recorded or [*usual, *held])
+    if not all((folder / file).exists() for file in matching(listing, patterns)):
         return None
     if recorded and not weights:
         return folder
@@ -66,12 +95,12 @@ def _top_level(files: Collection[str]) -> set[str]:
     return {file for file in files if "/" not in file}
 
 
-def _fetch(name: str, weights: bool) -> Path:
+def _fetch(name: str, patterns: list[str], weights: bool) -> Path:
     """Download what the cache lacks. Files that an interrupted run finished are kept."""
     from huggingface_hub import RepoFile, errors, list_repo_tree, snapshot_download
 
     try:
-        folder = Path(snapshot_download(name, allow_patterns=list(_SMALL_FILES)))
+        folder = Path(snapshot_download(name, allow_patterns=patterns))
         if not (folder / "config.json").exists():
             raise KpError(f"{name} has no config.json; name a model in Hugging Face format, not GGUF.")
         if weights:

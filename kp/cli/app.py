@@ -9,6 +9,7 @@ import typer
 
 from kp.cli.bench import bench
 from kp.cli.chat import chat
+from kp.cli.convert import convert
 from kp.cli.eval import evaluate
 from kp.cli.generate import generate
 from kp.cli.info import info
@@ -21,6 +22,7 @@ from kp.errors import KpError
 COMMANDS: dict[str, Callable[..., None]] = {
     "generate": generate,
     "chat": chat,
+    "convert": convert,
     "eval": evaluate,
     "bench": bench,
     "info": info,

@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,15 +14,16 @@ from numpy.typing import NDArray
 from kp.checkpoint.config import Config
 from kp.checkpoint.formats import refuse_declared_format
 from kp.checkpoint.hub import locate
+from kp.checkpoint.store import stored_weights
 from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.executor import tensor_view
-from kp.cpu.load import FORMATS, check_tensors
+from kp.cpu.load import FORMATS, advise_converting, check_tensors
 from kp.engine.blueprint import Blueprint, Options
 from kp.engine.worker import PACK_TICKS, RESERVE_TICKS, Load, Loaded
 from kp.numa import memory
 from kp.numa.group import Group
 from kp.numa.topology import Topology
-from kp.program import Chunk, Format
+from kp.program import Chunk
 
 
 class Host:
@@ -37,6 +39,7 @@ class Host:
     ) -> None:
         if not Path(model).expanduser().is_dir():  # in a folder, converters often leave a stale declaration
             refuse_declared_format(config.values)
+        options = replace(options, weights=stored_weights(locate(model), options.weights))
         topology = Topology.read()
         seats = topology.seats(workers, threads)
         self.blueprint = Blueprint(config, options, topology, seats)
@@ -48,14 +51,14 @@ class Host:
             checkpoint = Checkpoint(folder)
             layout = self.blueprint.layouts[0]
             check_tensors(checkpoint, self.blueprint.whole)
-            stored = FORMATS[checkpoint.dtype(layout.tables[0].block.tensor)]
-            table: Format = "fp32" if stored == "int8" else stored
+            table = FORMATS[checkpoint.dtype(layout.tables[0].block.tensor)]
             if table != layout.capacity.table:
                 self.blueprint = Blueprint(config, options, topology, seats, table)
                 self.blueprint.check_memory()
-            self.loaded = self._load(
-                Load(folder.absolute(), self.blueprint.design, self.blueprint.pages, topology.l2_bytes)
-            )
+            with advise_converting(checkpoint):
+                self.loaded = self._load(
+                    Load(folder.absolute(), self.blueprint.design, self.blueprint.pages, topology.l2_bytes)
+                )
         except BaseException:
             self.close()
             raise

@@ -3,6 +3,8 @@
 # Outputs come in strips of 16. A strip is [depth in 32-bit words][16 outputs], so one cache line
 # holds a word of each: four int8 stored as w + 128, two bf16 or fp16, or one fp32. An int8 strip
 # starts with its scales, bf16 [groups][16 outputs], padded to a cache line.
+#
+# Packed stores hold these bytes, so a change to them needs a new version (checkpoint/store.py).
 
 cdef enum:
     STRIP = 16
@@ -14,12 +16,25 @@ cdef struct Matrix:
     isize depth  # padded to DEPTH_UNIT
 
 
-cdef inline isize scales_bytes(isize depth) noexcept nogil:
-    return ceil_div(depth, 2 * GROUP) * 64
+cdef inline isize scale_groups(Format format, isize depth) noexcept nogil:
+    """An output's scales. With depth_words, it is all that sizing and copying know of a format."""
+    return ceil_div(depth, GROUP) if format == INT8 else 0
+
+
+cdef inline isize depth_words(Format format, isize depth) noexcept nogil:
+    return depth * element_bytes(format) // 4
+
+
+cdef inline isize header_bytes(Format format, isize depth) noexcept nogil:
+    return ceil_div(scale_groups(format, depth), 2) * 64
 
 
 cdef inline isize strip_bytes(Format format, isize depth) noexcept nogil:
-    return STRIP * depth * element_bytes(format) + (scales_bytes(depth) if format == INT8 else 0)
+    return header_bytes(format, depth) + 64 * depth_words(format, depth)
+
+
+cdef inline isize scales_bytes(isize depth) noexcept nogil:
+    return header_bytes(INT8, depth)
 
 
 cdef inline void scatter(const char* row, isize words, char* strip, isize output, uint32_t flip) noexcept nogil:
@@ -34,35 +49,22 @@ def packed_bytes(Format format, isize outputs, isize width):
     return ceil_div(outputs, STRIP) * strip_bytes(format, round_up(width, DEPTH_UNIT))
 
 
-def pack_rows(
-    Format format,
-    uintptr_t address,
-    isize first,
-    Format source_format,
-    uintptr_t source,
-    isize source_stride_bytes,
-    isize count,
-    isize width,
-    uintptr_t source_scales,
-    uintptr_t column_scales=0,
-):
-    """Pack `count` source rows as outputs first, first + 1, ... of a zeroed matrix.
+def pack_rows(Format format, uintptr_t address, isize first, Source source, uintptr_t column_scales):
+    """Pack the source's rows as outputs first, first + 1, ... of a zeroed matrix.
 
-    The scales are 0, or a float for each row and each column. FP16 is packed only from FP16, unscaled.
+    The scales are 0, or a float for each column. FP16 is packed only from FP16, unscaled.
     Threads may pack different rows of one matrix at once.
     """
-    cdef isize i, k, output, depth = round_up(width, DEPTH_UNIT)
-    cdef float* x = <float*>allocate(depth * sizeof(float))
-    cdef const char* row
+    cdef isize i, k, output, width = source.width, depth = round_up(width, DEPTH_UNIT)
+    cdef float* x = allocate_row(width)
     cdef char* strip
     with nogil:
-        for i in range(count):
-            row = <char*>source + i * source_stride_bytes
+        for i in range(source.rows):
             strip, output = <char*>address + (first + i) // STRIP * strip_bytes(format, depth), (first + i) % STRIP
             if format == FP16:
-                memcpy(x, row, 2 * width)
+                memcpy(x, <char*>source.address + i * source.stride_bytes + 2 * source.column, 2 * width)
             else:
-                widen(source_format, row, x, width, (<float*>source_scales)[i] if source_scales else 1)
+                decode_row(&source, i, x)
                 fill(x, width, depth, 0)
                 for k in range(width if column_scales else 0):
                     x[k] *= (<float*>column_scales)[k]
@@ -71,8 +73,39 @@ def pack_rows(
                 continue
             if format == BF16:
                 narrow(BF16, x, <char*>x, depth)
-            scatter(<char*>x, depth * element_bytes(format) // 4, strip, output, 0)
+            scatter(<char*>x, depth_words(format, depth), strip, output, 0)
     free(x)
+
+
+def copy_rows(Format format, uintptr_t address, isize first, uintptr_t source, isize source_width, rows, columns):
+    """Copy a range of outputs and columns of a packed matrix, to where pack_rows would have put them.
+
+    The columns start at a multiple of GROUP, and end at another or with the source.
+    """
+    cdef isize k, done = 0, row = rows.start, step = rows.step, count = len(rows), column = columns.start
+    cdef isize depth = round_up(len(columns), DEPTH_UNIT), source_depth = round_up(source_width, DEPTH_UNIT)
+    cdef isize groups = scale_groups(format, depth), words = depth_words(format, depth)
+    cdef isize scales_at = 2 * STRIP * scale_groups(format, column)
+    cdef isize words_at = header_bytes(format, source_depth) + 64 * depth_words(format, column)
+    cdef isize output, lane, taken
+    cdef const char* held
+    cdef char* strip
+    cdef char* body
+    with nogil:
+        while done < count:
+            held, lane = <char*>source + row // STRIP * strip_bytes(format, source_depth), row % STRIP
+            strip = <char*>address + (first + done) // STRIP * strip_bytes(format, depth)
+            body, output = strip + header_bytes(format, depth), (first + done) % STRIP
+            taken = STRIP if step == 1 and lane == output == 0 and count - done >= STRIP else 1
+            if taken == STRIP:
+                memcpy(strip, held + scales_at, 2 * STRIP * groups)
+                memcpy(body, held + words_at, 64 * words)
+            else:
+                for k in range(groups):
+                    memcpy(strip + 2 * (k * STRIP + output), held + scales_at + 2 * (k * STRIP + lane), 2)
+                for k in range(words):
+                    memcpy(body + 4 * (k * STRIP + output), held + words_at + 4 * (k * STRIP + lane), 4)
+            done, row = done + taken, row + taken * step
 
 
 cdef inline uint32_t to_bf16(float x, uint32_t carry) noexcept nogil:
@@ -116,3 +149,4 @@ cdef void pack_int8(float* x, isize depth, char* strip, isize output) noexcept n
 
 
 DEPTH_COLUMNS = DEPTH_UNIT
+STRIP_OUTPUTS = STRIP

@@ -1,5 +1,7 @@
 from importlib import import_module
+from itertools import product
 
+import ml_dtypes
 import numpy as np
 import pytest
 from kernel_reference import (
@@ -22,6 +24,8 @@ from kernel_reference import (
 )
 from kernel_rig import multiply, pack
 from numpy.testing import assert_array_equal
+
+from kp.checkpoint.tensors import Rectangle
 
 SOURCES = ["int8", "bf16", "fp16", "fp32"]
 
@@ -124,3 +128,66 @@ def test_a_weight_that_is_not_finite_spoils_its_output_alone(core, format, bits,
     finite = np.isfinite(multiply(core, format, normal(rng, 2, 200), w))
 
     assert_array_equal(finite, [np.isfinite(w).all(axis=1)] * 2)
+
+
+def decoded(core, rectangle, format="FP32", dtype=np.float32):
+    out = np.empty((len(rectangle.codes), len(rectangle.columns)), dtype)
+    scales = np.empty((len(out), 1), np.float32)
+    core.decode_rows(rectangle.source(core), core.Format[format], out.ctypes.data, scales.ctypes.data)
+    return (out, scales) if format == "INT8" else out
+
+
+def test_every_fp8_code_decodes_exactly(core):
+    codes = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).reshape(2, 128)
+    floats = decoded(core, Rectangle("fp8", codes, range(128), np.float32([[1], [0.3]]), 128))
+
+    assert_array_equal(floats, codes.astype(np.float32) * np.float32([[1], [0.3]]))
+    assert np.isnan(floats).sum() == 2 and floats[0, -2] == 448
+
+
+@pytest.mark.parametrize("source", ["int8", "fp8", "int4"])
+def test_any_columns_decode_under_their_groups_scales(core, source, rng):
+    for _ in range(60):
+        width, group = int(rng.integers(1, 200)), int(rng.choice([1, 7, 32, 128]))
+        start = int(rng.integers(width))
+        columns = range(start, int(rng.choice([rng.integers(start, width) + 1, width])))
+        # The codes end with their last row, so that a checked build sees a read past them.
+        codes = rng.integers(256, size=(3, -(-width // 2) if source == "int4" else width), dtype=np.uint8)
+        if source == "int4":
+            values = np.stack([codes & 15, codes >> 4], axis=-1).reshape(3, -1) - np.float32(8)
+        else:
+            values = codes.view(np.int8 if source == "int8" else ml_dtypes.float8_e4m3fn).astype(np.float32)
+        scales = normal(rng, 3, -(-width // group))
+        touched = scales[:, start // group : -(-columns.stop // group)].copy()
+
+        floats = decoded(core, Rectangle(source, codes, columns, touched, group))
+
+        assert_array_equal(floats, values[:, columns] * scales.repeat(group, axis=1)[:, columns])
+
+
+def test_rows_narrow_to_bf16_and_to_channel_int8(core, rng):
+    w = normal(rng, 5, 333)
+    w[1], w[2, 7], w[3, 332] = 0, np.nan, np.inf
+    rectangle = Rectangle("fp32", w, range(333))
+
+    halves = decoded(core, rectangle, "BF16", ml_dtypes.bfloat16)
+    assert_array_equal(halves.astype(np.float32), w.astype(ml_dtypes.bfloat16).astype(np.float32))
+    codes, scales = decoded(core, rectangle, "INT8", np.int8)
+    assert np.isnan(scales[2:4]).all() and not codes[1].any() and scales[1] > 0
+    w, codes, scales = (part[[0, 4]].astype(np.float64) for part in (w, codes, scales))
+    assert_array_equal(abs(codes).max(axis=1), 127)
+    assert_within(codes * scales, w, scales * (0.5 + 127 * 2.0**-22))  # a reciprocal and a product round too
+
+
+def test_a_copy_from_a_packed_matrix_equals_packing_that_part(core, format, rng):
+    w = normal(rng, 70, 461)
+    whole, kind = pack(core, format, lambda rig: [rig.block(w)]), core.Format[format.upper()]
+    stacks = [[range(70)], [range(16, 48), range(3, 40)], [range(5), range(5, 64, 2), range(6, 64, 2)]]
+    for stack, columns in product(stacks, [range(461), range(128, 256), range(128, 461), range(384, 461)]):
+        part = np.vstack([w[rows][:, columns] for rows in stack])
+        copy, first = np.zeros(core.packed_bytes(kind, *part.shape), np.uint8), 0
+        for rows in stack:
+            core.copy_rows(kind, copy.ctypes.data, first, whole.ctypes.data, 461, rows, columns)
+            first += len(rows)
+
+        assert_array_equal(copy, pack(core, format, lambda rig: [rig.block(part)]))  # noqa: B023

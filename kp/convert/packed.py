@@ -1,0 +1,62 @@
+"""What a packed store holds: all that a model's programs read, and nothing else."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from kp import isa, models
+from kp.checkpoint import store
+from kp.checkpoint.config import Config
+from kp.checkpoint.files import MANIFEST
+from kp.checkpoint.store import Matrix
+from kp.checkpoint.tensors import Checkpoint
+from kp.convert.writer import Entry, Item, Job, Output, Write, document, verbatim
+from kp.cpu import load
+from kp.cpu.passes import kernel_format
+from kp.plan import Shard
+from kp.program import Block, Format, Program
+
+
+def programs(config: Config, weights: Format) -> list[Program]:
+    """Every program that a store must serve, as a lone worker would run it."""
+    return [models.build(config).emit(Program(Shard(), weights))]
+
+
+def output(checkpoint: Checkpoint, programs: Sequence[Program], weights: Format) -> Output:
+    plain: dict[str, None] = {}
+    matrices: dict[Matrix, None] = {}
+    for program in programs:
+        load.check_tensors(checkpoint, program)
+        plain |= dict.fromkeys(block.tensor for block in load.plain_blocks(program))
+        matrices |= dict.fromkeys(matrix.widened() for matrix in load.matrices(program))
+    balances = dict.fromkeys(matrix.balance for matrix in matrices if matrix.balance)
+    items = [verbatim(checkpoint, part) for name in plain for part in checkpoint.detector.parts(name)]
+    items += [_balance(checkpoint, block) for block in balances]
+    items += [_matrix(checkpoint, matrix) for matrix in matrices]
+    manifest = {"version": store.VERSION, "weights": weights}
+    return Output("packed", items, lambda homes: {MANIFEST: document(manifest | {"weight_map": homes})})
+
+
+def _balance(checkpoint: Checkpoint, block: Block) -> Item:
+    entry = Entry(store.balance_entry(block), "F32", (len(block.columns),))
+    return Item([entry], lambda: [lambda write: write(entry.name, 0, load.column_scales(checkpoint, block))])
+
+
+def _matrix(checkpoint: Checkpoint, matrix: Matrix) -> Item:
+    core, (outputs, width) = isa.core(), matrix.block.size
+    packed_bytes = partial(core.packed_bytes, kernel_format(core, matrix.format))
+
+    def pack(piece: Block, first: int, write: Write) -> None:
+        strips = np.zeros(packed_bytes(*piece.size), np.uint8)
+        load.pack(core, checkpoint, matrix._replace(block=piece), strips.ctypes.data, 0)
+        write(entry.name, packed_bytes(first, width), strips)
+
+    def jobs() -> Iterator[Job]:
+        first = 0
+        for piece in load.pieces(matrix.block):
+            yield partial(pack, piece, first)
+            first += piece.size[0]
+
+    entry = Entry(matrix.entry, "U8", (-(-outputs // core.STRIP_OUTPUTS), packed_bytes(1, width)))
+    return Item([entry], jobs)
