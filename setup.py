@@ -5,6 +5,7 @@ KP_BUILD_ISAS=a,b builds only those. KP_CHECKED=1 builds them under AddressSanit
 
 import os
 import platform
+import zlib
 from pathlib import Path
 
 from Cython.Build import cythonize
@@ -35,6 +36,8 @@ FLAGS = [
     "-Wno-unused-command-line-argument",
 ]
 DEPENDS = ["setup.py", *(str(path) for path in Path("kp/kernels").rglob("*.h"))]
+# By which hosts tell that they run the same core.
+SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path("kp/kernels").rglob("*.*"))))
 
 
 def extension(isa: str, source: Path) -> Extension:
@@ -49,7 +52,7 @@ def extension(isa: str, source: Path) -> Extension:
         [str(stub)],
         include_dirs=["kp/kernels/simd"],
         depends=[str(source), *DEPENDS],
-        extra_compile_args=[*FLAGS, *flags, f'-DKP_ISA_HEADER="{header}"'],
+        extra_compile_args=[*FLAGS, *flags, f'-DKP_ISA_HEADER="{header}"', f"-DKP_SOURCES={SOURCES}u"],
         extra_link_args=SANITIZE,
         libraries=["m"],
     )

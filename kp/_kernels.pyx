@@ -25,6 +25,7 @@ include "kernels/jobs.pxi"
 include "kernels/matmul.pxi"
 include "kernels/rowwise.pxi"
 include "kernels/route.pxi"
+include "kernels/exchange.pxi"
 include "kernels/cache.pxi"
 include "kernels/attention.pxi"
 include "kernels/attention_tasks.pxi"
@@ -34,3 +35,4 @@ include "kernels/executor.pxi"
 include "kernels/probe.pxi"
 
 IS_CHECKED = bool(CHECKED)
+SOURCES = KP_SOURCES

@@ -3,8 +3,10 @@
 import os
 import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
+from dataclasses import astuple, replace
 from functools import partial
 from numbers import Integral
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypedDict, Unpack
 
@@ -12,12 +14,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kp.checkpoint.config import Config
+from kp.checkpoint.formats import refuse_declared_format
 from kp.checkpoint.hub import locate
+from kp.checkpoint.store import stored_weights
 from kp.engine import cost
 from kp.engine.blueprint import Options, check_choice
-from kp.engine.host import Host
-from kp.engine.loop import Engine
+from kp.engine.host import Host, WorkerReport
+from kp.engine.load_file import add_load
+from kp.engine.loop import Engine, Hosts
 from kp.engine.sequence import Scoring
+from kp.engine.spreading import routers_of
+from kp.engine.stats import ExpertLoad, Stats
 from kp.errors import ContextError, KpError
 from kp.program import Format
 from kp.reply import Reply
@@ -53,8 +60,15 @@ class LLM:
         prefix_cache: bool = True,
         speculate: str = "auto",
         placement: str = "auto",
+        hosts: Sequence[str] | None = None,
+        expert_load: str | os.PathLike[str] | None = None,
+        expert_copies: int | None = None,
+        record_load: str | os.PathLike[str] | None = None,
+        _uniform_routing: bool = False,  # for `kp bench` alone: answers are wrong
     ) -> None:
-        options = Options(weights, kv, placement, max_context, cache_tokens)
+        options = Options(
+            weights, kv, placement, max_context, cache_tokens, expert_load, expert_copies, _uniform_routing
+        )
         check_choice("speculate", speculate, ("auto", "off"))
         folder = locate(model)
         self._config = Config.load(folder)
@@ -66,9 +80,21 @@ class LLM:
         self._end_tokens = self._config.eos_token_ids
         if self._tokenizer and self._tokenizer.eos_token_id is not None:
             self._end_tokens |= {self._tokenizer.eos_token_id}
-        self.host = Host(model, self._config, options, workers, threads)
+        if not Path(model).expanduser().is_dir():  # in a folder, converters often leave a stale declaration
+            refuse_declared_format(self._config.values)
+        options = replace(options, weights=stored_weights(folder, weights))
+        if record_load is not None:  # found now if it cannot be written
+            layers = routers_of(self._config)
+            record_load = add_load(record_load, {name: [0] * layers[name].experts for name in layers})
+        self.host: Hosts
+        if hosts is None:
+            self.host = Host.alone(model, self._config, options, workers, threads)
+        else:
+            from kp.cluster.cluster import Cluster
+
+            self.host = Cluster(model, self._config, options, workers, threads, hosts)
         self._engine = Engine(self.host, bool(prefix_cache))
-        self._close = weakref.finalize(self, self._engine.close)
+        self._close = weakref.finalize(self, self._engine.close, record_load)
         self.vocab_size = self.host.blueprint.vocab_size
         self.max_context = self.host.blueprint.max_context
 
@@ -169,17 +195,30 @@ class LLM:
             raise sequence.error
         return sequence.logits
 
+    def stats(self) -> Stats:
+        """The queue, the cache and the tokens so far. It does not wait for the engine."""
+        return self._engine.stats()
+
+    def expert_load(self) -> ExpertLoad | None:
+        """How often each routed expert has been chosen; None for a dense model."""
+        return self._engine.expert_load()
+
+    def describe_workers(self) -> list[list[WorkerReport]]:
+        """Of each host: its workers' cores, memory and measured page placement."""
+        return self._engine.ask("workers")
+
     def take_profile(self) -> dict[str, float]:
         """Seconds spent in each kind of op since the last call."""
         return self._engine.take_profile()
 
     def measure_limits(self) -> cost.Limits:
-        """The bandwidth and arithmetic of the cores that this model runs on. Call it while they are idle."""
-        return cost.measure_limits([cpu for seat in self.host.blueprint.seats for cpu in seat.cpus])
+        """The bandwidth and arithmetic of the cores that this model runs on: of several hosts, their mean."""
+        return cost.Limits(*np.mean([*map(astuple, self._engine.ask("limits"))], axis=0).tolist())
 
     def ceiling(self, limits: cost.Limits, batch: int, context: int, new_tokens: int) -> float:
         """The tokens a second that the limits allow when each request adds new_tokens to a cached context."""
-        return cost.ceiling(self.host.blueprint.whole_layout, limits, cost.Load(batch, context, new_tokens))
+        load = cost.Load(batch, context, new_tokens, self.host.blueprint.design.spread.hosts)
+        return cost.ceiling(self.host.blueprint.whole_layout, limits, load)
 
     def _complete(self, params: SamplingParams | None) -> SamplingParams:
         if not isinstance(params, SamplingParams | None):

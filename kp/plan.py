@@ -1,9 +1,12 @@
 """Which worker holds which weights: a pure function of sizes."""
 
-from dataclasses import dataclass
-from functools import cache
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from itertools import accumulate
 from math import gcd
-from typing import Literal
+from typing import Literal, NamedTuple
 
 # Contracted widths are rotated and scaled in blocks of this size, which a slice must not cut.
 ROTATION_BLOCK = 128
@@ -11,13 +14,53 @@ ROTATION_BLOCK = 128
 Placement = Literal["whole", "sliced"]
 
 
+class Holder(NamedTuple):
+    """What holds an expert: a worker, or a host that slices it over its workers, which counts as worker 0."""
+
+    host: int
+    worker: int
+    size: float  # in proportion to the experts that it should take
+
+
+class Copy(NamedTuple):
+    expert: int
+    host: int
+    worker: int
+
+
+Copies = tuple[Copy, ...]  # of one layer's routed experts, each at least once, in their order
+
+
+@dataclass(frozen=True, eq=False)
+class Spread:
+    """Where the routed experts are."""
+
+    threads: tuple[tuple[int, ...], ...] = ((1,),)  # of each worker of each host
+    layers: Mapping[str, Copies] = field(default_factory=dict)  # by the name of the router's tensor
+    uniform: bool = False  # ignore the routers and use every expert equally: for measuring, never for answers
+
+    @property
+    def hosts(self) -> int:
+        return len(self.threads)
+
+
+@cache
+def in_runs(experts: int, holders: Sequence[Holder]) -> Copies:
+    """Consecutive experts together, which keeps routing groups on as few hosts as can be."""
+    edges = list(accumulate(holder.size for holder in holders))
+    homes = (holders[bisect_right(edges, (expert + 0.5) / experts * edges[-1])] for expert in range(experts))
+    return tuple(Copy(expert, home.host, home.worker) for expert, home in enumerate(homes))
+
+
 @dataclass(frozen=True)
 class Shard:
-    """One worker's part of a host's plan."""
+    """One worker's part of the plan."""
 
     worker: int = 0
     workers: int = 1
     placement: Placement = "sliced"
+    host: int = 0
+    spread: Spread = field(default_factory=Spread, compare=False)
 
     def share(self, total: int, unit: int = ROTATION_BLOCK, turn: int = 0) -> range:
         """This worker's run of range(total), in whole units and perhaps empty.
@@ -37,18 +80,25 @@ class Shard:
         """Whether every worker gets a head."""
         return -(-count // _heads_per_unit(width)) >= self.workers
 
-    def experts(self, count: int, width: int) -> tuple[range, ...]:
-        """This worker's slice of each expert's intermediate width."""
-        return _expert_slices(self, count, width)
+    def copies(self, router: str, experts: int) -> Copies:
+        """A layer that the spread does not list is shared evenly by this host's workers."""
+        workers = tuple(Holder(self.host, worker, 1) for worker in range(self.workers))
+        return self.spread.layers.get(router) or in_runs(experts, workers)
+
+    def slices(self, copies: Copies, width: int) -> tuple[range, ...]:
+        """This worker's slice of each copy's intermediate width."""
+        return _slices(Shard(self.worker, self.workers, self.placement, self.host), copies, width)
 
 
 def _heads_per_unit(width: int) -> int:
     return ROTATION_BLOCK // gcd(ROTATION_BLOCK, width)
 
 
-@cache
-def _expert_slices(shard: Shard, count: int, width: int) -> tuple[range, ...]:
-    if shard.placement == "sliced":
-        return tuple(shard.share(width, turn=expert) for expert in range(count))
-    held = shard.share(count, unit=1)
-    return tuple(range(width if expert in held else 0) for expert in range(count))
+@lru_cache(maxsize=1024)  # layers repeat
+def _slices(shard: Shard, copies: Copies, width: int) -> tuple[range, ...]:
+    def held(index: int, copy: Copy) -> range:
+        if shard.placement == "sliced":
+            return shard.share(width, turn=index)
+        return range(width if copy.worker == shard.worker else 0)
+
+    return tuple(held(i, copy) if copy.host == shard.host else range(0) for i, copy in enumerate(copies))

@@ -21,11 +21,14 @@ class Rows(IntEnum):
 
 
 class Only(IntEnum):
-    """Which of the rows an op runs over, by the form of their latent attention."""
+    """Which rows an op runs over."""
 
-    ALL = 0
-    ABSORBED = 1
+    ALL = 0  # the host's own
+    ABSORBED = 1  # by the form of their latent attention
     EXPANDED = 2
+    VISITORS = 3  # those of every host, its own first, as they come to its experts
+    EARLY = 4  # the visitors whose experts run while the others travel: its own, or none
+    LATE = 5
 
 
 class Home(Enum):
@@ -40,6 +43,7 @@ class Buffer:
     rows: Rows
     home: Home
     per_row: int = 1  # rows for each of the step's, as when a row visits several experts
+    visitors: bool = False  # the step's rows are those of every host
 
 
 @dataclass(frozen=True)
@@ -141,9 +145,12 @@ class Op:
 
     @property
     def out(self) -> Tensor:
-        out = self.writes["out"]
-        assert isinstance(out, Tensor)
-        return out
+        return self.tensor("out")
+
+    def tensor(self, name: str) -> Tensor:
+        tensor = self.writes.get(name) or self.reads[name]
+        assert isinstance(tensor, Tensor)
+        return tensor
 
 
 class Sampling(NamedTuple):
@@ -167,12 +174,20 @@ class Chunk(NamedTuple):
     sampling: Sampling | None
 
 
+class Company(NamedTuple):
+    """The other hosts' part in a step."""
+
+    rows: Sequence[tuple[int, int]]  # tokens and outputs of each host, this one included
+    early: bool  # see Only.EARLY
+
+
 @dataclass
 class Program:
     shard: Shard
     format: Format
     ops: list[Op] = field(default_factory=list)
     results: dict[str, Tensor] = field(default_factory=dict)  # what is read after the step
+    residuals: dict[Tensor, Tensor] = field(default_factory=dict)  # what each partial sum is bound for
     _angles: dict[tuple[Rotary, Rows], Tensor] = field(default_factory=dict)
     _balances: dict[Buffer, Block] = field(default_factory=dict)
     _started: set[Buffer] = field(default_factory=set)  # partial sums that hold something
@@ -252,10 +267,12 @@ class Program:
 
     def partial(self, residual: Tensor) -> Tensor:
         """Where this worker adds its part of a sum, until `reduce`. A lone one adds to the residual."""
+        total = self.new(residual.width, residual.buffer.rows, Home.EXPORTED)
         if self.shard.workers == 1:
-            self._started.add(residual.buffer)
-            return residual
-        return self.new(residual.width, residual.buffer.rows, Home.EXPORTED)
+            total = residual
+            self._started.add(total.buffer)
+        self.residuals[total] = residual
+        return total
 
     def add_product(
         self,
@@ -265,14 +282,19 @@ class Program:
         total: Tensor,
         factor: float,
         choices: Tensor | None = None,
+        only: Only = Only.ALL,
     ) -> None:
-        """total += factor * x times the matrix, or times each chosen expert's and its gate."""
-        clear = total.buffer not in self._started
+        """total += factor * x times the matrix, or times each chosen expert's and its gate.
+
+        Of visitors, only those that chose one of this worker's experts are written.
+        """
+        clear = total.buffer not in self._started or total.buffer.visitors
         self._started.add(total.buffer)
         self.emit(
             "matmul",
             label,
             total,
+            only,
             x=x,
             weight=weight,
             finish="add",
@@ -282,22 +304,26 @@ class Program:
         )
 
     def reduce(self, total: Tensor, residual: Tensor) -> None:
-        if total is not residual:
+        if total is not residual and total.buffer in self._started:
             self.emit("reduce", "reduce", residual, host_wide=True, parts=total)
 
-    def gated(self, label: str, x: Tensor, weight: Weight, choices: Tensor | None = None) -> Tensor:
+    def gated(
+        self, label: str, x: Tensor, weight: Weight, choices: Tensor | None = None, only: Only = Only.ALL
+    ) -> Tensor:
         """silu(x G') * (x U'), as the input of a product. The weight's matrices are pairs G, U."""
-        width = max(outputs for outputs, _ in weight.sizes)
-        out = self.new(width, x.buffer.rows, per_row=choices.width // 2 if choices else 1)
+        widths = [outputs for outputs, _ in weight.sizes[::2] if outputs] or [0]
+        per_row = min(choices.width // 2, len(widths)) if choices else 1
+        out = Tensor(Buffer(max(widths), x.buffer.rows, Home.LOCAL, per_row, only is Only.LATE), max(widths))
         return self.emit(
-            "matmul", label, out, x=x, weight=weight, finish="gated", factor=1.0, choices=choices
+            "matmul", label, out, only, x=x, weight=weight, finish="gated", factor=1.0, choices=choices
         )
 
-    def route(self, logits: Tensor, routing: Routing) -> Tensor:
-        """Each row's expert ids, then their gates."""
+    def route(self, logits: Tensor, routing: Routing, router: str = "") -> Tensor:
+        """Each row's choices among the copies of the router's experts, then their gates."""
         out = self.new(2 * routing.top_k, logits.buffer.rows)
         settings = {name: value for name, value in vars(routing).items() if name != "top_k"}
-        return self.emit("route", "route", out, logits=logits, **settings)
+        copies = self.shard.copies(router, logits.width)
+        return self.emit("route", "route", out, logits=logits, router=router, copies=copies, **settings)
 
     def angles(self, rotary: Rotary, rows: Rows) -> Tensor:
         if (rotary, rows) not in self._angles:

@@ -30,6 +30,7 @@ class Reply:
         self._sent = 0  # tokens that pieces have carried
         self._error: BaseException | None = None
         self.sequence = Generation(request.token_ids, params, end_tokens, max_context, self._push, self._end)
+        self.sequence.watched = stream
 
     def cancel(self) -> None:
         self.sequence.cancelled = True

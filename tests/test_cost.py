@@ -87,9 +87,7 @@ def test_the_ceiling_takes_the_slower_limit_for_any_number_of_workers() -> None:
     [("whole", 2, 0.79), ("whole", 4, 0.57), ("whole", 16, 0.25), ("sliced", 16, 1.0)],
 )
 def test_one_token_leaves_whole_experts_idle(placement: str, workers: int, used: float) -> None:
-    layouts = plan(SHORT_V3, workers, placement=placement).layouts
-    ops = [next(op for op in layout.ops if op.label == "experts up") for layout in layouts]
-    slower = forecast.imbalance(ops, np.full(workers, 1 / workers), rows=1)
+    slower = forecast.routed_imbalance(plan(SHORT_V3, workers, placement=placement), rows=1)
     assert [1 / factor for factor in slower] == pytest.approx([used, used], abs=0.02)
 
 

@@ -145,7 +145,7 @@ def turnstile(llm, monkeypatch):
     permits, sizes, step = SimpleQueue(), [], llm.host.step
 
     def held(chunks):
-        sizes.append(len(chunks))
+        sizes.append(len(chunks[0]))
         permits.get(timeout=30)
         return step(chunks)
 

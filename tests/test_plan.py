@@ -13,6 +13,10 @@ def shards(workers, placement="sliced"):
     return [Shard(worker, workers, placement) for worker in range(workers)]
 
 
+def slices(shard, count, width):
+    return shard.slices(shard.copies("router", count), width)
+
+
 def sizes(seed, most):
     rng = random.Random(seed)
     return [1, 127, 128, 129, 2048, *(rng.randint(1, most) for _ in range(30))]
@@ -47,7 +51,7 @@ def test_heads_are_shared_out_in_order_without_cutting_a_block(workers, width):
 @pytest.mark.parametrize("placement", ["whole", "sliced"])
 def test_every_expert_column_has_one_holder(workers, placement):
     for count, width in enumerate(sizes(workers, 3000), 1):
-        held = [shard.experts(count, width) for shard in shards(workers, placement)]
+        held = [slices(shard, count, width) for shard in shards(workers, placement)]
         assert len(held[0]) == count
         for parts in zip(*held, strict=True):
             assert_partition(parts, width)
@@ -59,5 +63,5 @@ def test_every_expert_column_has_one_holder(workers, placement):
 @pytest.mark.parametrize("placement", ["whole", "sliced"])
 def test_uneven_slices_even_out_over_the_experts(workers, placement):
     for width in sizes(workers, 3000):
-        totals = {sum(map(len, shard.experts(2 * workers, width))) for shard in shards(workers, placement)}
+        totals = {sum(map(len, slices(shard, 2 * workers, width))) for shard in shards(workers, placement)}
         assert totals == {2 * width}

@@ -74,7 +74,7 @@ class Machine:
 
     def step(self):
         scheduler, before = self.scheduler, list(self.scheduler.running)
-        work = scheduler.schedule()
+        work = scheduler.schedule(self.step_tokens)
         self.restarts += sum(request in scheduler.waiting for request in before)
         assert work or not (scheduler.running or scheduler.waiting)
         chunks = [chunk for _, chunk in work]

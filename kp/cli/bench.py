@@ -1,5 +1,6 @@
 """`kp bench`: prefill and decode speed."""
 
+import os
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
@@ -24,25 +25,34 @@ def bench(
     ] = None,
     rounds: Annotated[int, Option(min=1, help="Runs to take the median of.")] = 3,
     profile: Annotated[bool, Option("--profile", help="Also give the time of each kind of op.")] = False,
+    uniform_routing: Annotated[
+        bool, Option("--uniform-routing", help="Use every expert equally, which the model itself would not.")
+    ] = False,
     as_json: JsonFlag = False,
 ) -> None:
     """Measure prefill and decode speed on random tokens, none of them prefilled from the prefix cache."""
-    from kp.measure.memory import pss_bytes
+    from kp.engine.host import pss_bytes
     from kp.measure.speed import measure, medians, warm_up
 
-    sizes = _batch_sizes(batch or ["1"])
+    hosts = len(model.hosts.split(",")) if model.hosts else 1
+    sizes = _batch_sizes(batch or ["1"], hosts)
+    if uniform_routing and model.record_load:
+        raise KpError("--uniform-routing would record a load that is not the model's; drop --record-load.")
     apart = profile or max(sizes) > 1
-    needed = max(max(sizes) * (prompt + generate + _SPARE_TOKENS), model.max_context or 0)
+    needed = max(-(-max(sizes) // hosts) * (prompt + generate + _SPARE_TOKENS), model.max_context or 0)
     results = {}
-    with model.load(prefix_cache=apart, cache_tokens=model.cache_tokens or needed) as llm:
+    with model.load(
+        prefix_cache=apart, cache_tokens=model.cache_tokens or needed, _uniform_routing=uniform_routing
+    ) as llm:
         for size in sizes:
             note(f"Timing batch {size}...")
             warm_up(llm, [prompt] * size)
             results[size] = medians([measure(llm, [prompt] * size, generate, apart) for _ in range(rounds)])
-        blueprint, memory_bytes = llm.host.blueprint, sum(pss_bytes(llm))
+        weights, reports = llm.host.blueprint.design.weights, llm.describe_workers()
+        host_bytes = [sum(worker.pss_bytes for worker in host) for host in reports]
+        memory_bytes = pss_bytes(os.getpid()) + sum(host_bytes)
 
-    weights, workers = blueprint.design.weights, len(blueprint.seats)
-    threads = sum(len(seat.cpus) for seat in blueprint.seats)
+    workers, threads = sum(map(len, reports)), sum(len(worker.cpus) for host in reports for worker in host)
     if as_json:
         runs = [
             {"batch": size, "limits": asdict(result.limits)}
@@ -51,22 +61,29 @@ def bench(
             for size, result in results.items()
         ]
         setting = {"model": model.model, "weights": weights, "workers": workers, "threads": threads}
+        setting |= {"hosts": hosts, "uniform_routing": uniform_routing, "host_bytes": host_bytes}
         work = {"prompt": prompt, "generate": generate, "rounds": rounds}
         write_json(setting | work | {"memory_bytes": memory_bytes, "runs": runs})
         return
-    write(f"{model.model} in {weights}: workers {workers}, threads {threads}, {format_bytes(memory_bytes)}")
-    write(f"Limits: {format_limits(medians([*results.values()]).limits)}\n")
+    crew = f"{f'hosts {hosts}, ' if model.hosts else ''}workers {workers}, threads {threads}"
+    write(f"{model.model} in {weights}: {crew}, {format_bytes(memory_bytes)}")
+    if uniform_routing:
+        write("Routing is forced to be uniform: these are not the speeds of the model's own answers.")
+    write(
+        f"Limits{' of a host' if model.hosts else ''}: {format_limits(medians([*results.values()]).limits)}\n"
+    )
     _write_speeds(results, {"prefill": prompt, "decode": generate})
     for size, result in results.items() if profile else ():
         _write_profiles(size, result)
 
 
-def _batch_sizes(flags: list[str]) -> list[int]:
+def _batch_sizes(flags: list[str], hosts: int) -> list[int]:
     from kp.engine.blueprint import STEP_OUTPUTS
 
+    most = hosts * STEP_OUTPUTS
     words = [word.strip() for word in ",".join(flags).split(",")]
-    if not all(word in map(str, range(1, STEP_OUTPUTS + 1)) for word in words):
-        raise KpError(f"--batch is {','.join(flags)!r}; give numbers from 1 to {STEP_OUTPUTS}, such as 1,32.")
+    if not all(word in map(str, range(1, most + 1)) for word in words):
+        raise KpError(f"--batch is {','.join(flags)!r}; give numbers from 1 to {most}, such as 1,32.")
     return list(dict.fromkeys(map(int, words)))
 
 

@@ -26,7 +26,9 @@ def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
     cache_tokens = model.cache_tokens or max(agreement.CACHE_TOKENS, model.max_context or 0)
     model = replace(model, cache_tokens=cache_tokens, prefix_cache=False)
     config = Config.load(locate(model.model))
-    if not model.weights and agreement.fits_in_fp32(config, model.memory_options(), topology, plans):
+    if not (model.weights or model.hosts) and agreement.fits_in_fp32(
+        config, model.memory_options(), topology, plans
+    ):
         model = replace(model, weights="fp32")
 
     note("Running one worker...")
@@ -57,14 +59,7 @@ def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
 
 
 def _workers(llm: "LLM") -> list[dict[str, Any]]:
-    from kp.measure.memory import pss_bytes
-
-    blueprint = llm.host.blueprint
-    facts = zip(blueprint.seats, llm.host.loaded, blueprint.footprints(), pss_bytes(llm)[1:], strict=True)
-    return [
-        asdict(seat) | asdict(loaded) | {"planned_bytes": footprint.total, "pss_bytes": pss}
-        for seat, loaded, footprint, pss in facts
-    ]
+    return [asdict(worker) for host in llm.describe_workers() for worker in host]
 
 
 def _write_workers(workers: list[dict[str, Any]]) -> None:

@@ -51,6 +51,12 @@ class ModelOptions:
     prefix_cache: Annotated[bool, _model("Reuse what earlier prompts computed.")] = True
     speculate: Annotated[Literal["auto", "off"], _model("Speculative decoding.")] = "auto"
     placement: Annotated[Literal["auto", "whole", "sliced"], _model("How workers share experts.")] = "auto"
+    hosts: Annotated[
+        str | None, _model("Run across these, an MPI rank each.", metavar="A,B,...", envvar="KP_HOSTS")
+    ] = None
+    expert_load: Annotated[Path | None, _model("Place experts by this recorded load.")] = None
+    expert_copies: Annotated[int | None, _model("Most extra copies of hot experts, in each layer.")] = None
+    record_load: Annotated[Path | None, _model("Add to this file how often each expert is chosen.")] = None
 
     def load(self, **overrides: Any) -> "LLM":
         from kp.llm import LLM
@@ -60,7 +66,7 @@ class ModelOptions:
     def memory_options(self) -> "Options":
         from kp.engine.blueprint import Options
 
-        return Options(**{option.name: getattr(self, option.name) for option in fields(Options)})
+        return Options(**{f.name: getattr(self, f.name) for f in fields(Options) if f.name in vars(self)})
 
     def require_tokenizer(self) -> Path:
         """The model's folder. Refuses a model that cannot take text, before any weights are fetched."""

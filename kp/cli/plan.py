@@ -1,5 +1,6 @@
 """`kp plan`: whether a model fits a machine, where its parts go, and how fast it will run."""
 
+from collections import Counter
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,8 +14,9 @@ from kp.request import check_number
 
 if TYPE_CHECKING:
     from kp.checkpoint.config import Config
-    from kp.engine.blueprint import Blueprint
+    from kp.engine.blueprint import Blueprint, Options
     from kp.engine.cost import Limits
+    from kp.engine.spreading import Machine
     from kp.numa.topology import Seat, Topology
 
 # About one socket of a current server.
@@ -44,13 +46,13 @@ class MachineOptions:
     def described(self) -> bool:
         return any(astuple(self))
 
-    def topology(self) -> "Topology":
+    def topology(self, workers: int | None) -> "Topology":
         from kp.numa.topology import Topology
 
         if not self.described:
             return Topology.read()
         size_bytes = int((self.memory or _MEMORY_GIB) * 2**30)
-        return Topology.described(self.nodes or _NODES, self.cores or _CORES, size_bytes)
+        return Topology.described(self.nodes or workers or _NODES, self.cores or _CORES, size_bytes)
 
     def limits(self, seats: "list[Seat]") -> "Limits":
         from kp.engine.cost import Limits, measure_limits
@@ -68,13 +70,20 @@ def plan(
     batch: Annotated[int, Option(min=1, help="Requests that decode at once.")] = 1,
     context: Annotated[int, Option(min=1, help="Tokens that each of them has cached.")] = 512,
     prompt: Annotated[int, Option(min=1, help="Tokens in the prompt to prefill.")] = 512,
+    link_speed: Annotated[float, Option(min=0.001, help="With --hosts: Gbit/s each way at a host.")] = 100,
+    link_latency: Annotated[float, Option(min=0, help="With --hosts: microseconds for a message.")] = 5,
     as_json: JsonFlag = False,
 ) -> None:
-    """Say whether a model fits, where each part goes, and how fast it will be. MODEL may be a config.json."""
+    """Say whether a model fits, where each part goes, and how fast it will be.
+
+    MODEL may be a config.json, and --hosts a number of equal machines.
+    """
     from kp import models
     from kp.checkpoint.formats import refuse_declared_format
     from kp.engine import forecast
-    from kp.engine.blueprint import Blueprint
+    from kp.engine.cost import Load
+    from kp.engine.spreading import Machine
+    from kp.engine.traffic import Link, traffic
 
     folder, config = _read_config(model.model)
     longest = model.max_context or models.build(config).max_context
@@ -82,10 +91,12 @@ def plan(
         raise KpError(
             f"a request holds {longest:,} tokens at most; give a --context and a --prompt within that."
         )
-    topology = machine.topology()
+    topology = machine.topology(model.workers)
     seats = topology.seats(model.workers, model.threads)
     wide = config.text("dtype", config.text("torch_dtype", "")) == "float32"
-    blueprint = Blueprint(config, model.memory_options(), topology, seats, "fp32" if wide else "bf16")
+    hosts = _host_count(model.hosts)
+    blueprint = _fullest(config, model.memory_options(), [Machine(topology, seats)] * hosts, wide)
+    link = Link(link_speed * 1e9 / 8, link_latency / 1e6)
     limits = machine.limits(seats)
     report = {
         "model": model.model,
@@ -95,8 +106,12 @@ def plan(
         "prompt": prompt,
         "batch": batch,
         "context": context,
-        "prefill_tokens_per_second": forecast.prefill_speed(blueprint, limits, prompt),
-        "decode_tokens_per_second": forecast.decode_speed(blueprint, limits, batch, context),
+        "prefill_tokens_per_second": forecast.prefill_speed(blueprint, limits, prompt, link),
+        "decode_tokens_per_second": forecast.decode_speed(blueprint, limits, batch, context, link),
+        "hosts": hosts,
+        "link": link._asdict(),
+        "prefill_traffic": traffic(blueprint, Load(1, 0, prompt, hosts))._asdict(),
+        "decode_traffic": traffic(blueprint, forecast.decode_load(blueprint, batch, context))._asdict(),
     }
     if as_json:
         write_json(report)
@@ -106,6 +121,28 @@ def plan(
         refuse_declared_format(config.values)
     except KpError as error:  # the plan holds for every release of the model
         note(f"kp: {error}")
+
+
+def _host_count(hosts: str | None) -> int:
+    from kp.cluster.cluster import MOST_HOSTS, host_names
+
+    count = int(hosts) if hosts and hosts.isdecimal() else 1 if hosts is None else len(host_names(hosts))
+    check_number("--hosts", count, int, 1, MOST_HOSTS)
+    return count
+
+
+def _fullest(config: "Config", options: "Options", machines: "list[Machine]", wide: bool) -> "Blueprint":
+    """The host that holds the most experts, in the best spread that fits, or else in the smallest."""
+    from kp.engine.blueprint import Blueprint
+    from kp.engine.spreading import spreads
+
+    for spread in spreads(config, options, machines):
+        held = Counter(copy.host for copies in spread.layers.values() for copy in copies) or {0: 0}
+        host = max(held, key=held.__getitem__)
+        blueprint = Blueprint(config, options, *machines[0], "fp32" if wide else "bf16", host, spread)
+        if blueprint.spare_bytes() >= 0:
+            break
+    return blueprint
 
 
 def _read_config(model: str) -> tuple[Path, "Config"]:
@@ -123,7 +160,7 @@ def _memory(blueprint: "Blueprint", front_end_bytes: int) -> dict[str, Any]:
     from kp.engine.forecast import holding
 
     footprints, design = blueprint.footprints(), blueprint.design
-    spare = blueprint.topology.spare_bytes(blueprint.seats, [footprint.total for footprint in footprints])
+    spare = blueprint.spare_bytes()
     return {
         "weights": design.weights,
         "kv": design.capacity.kv,
@@ -153,6 +190,8 @@ def _write(report: dict[str, Any], topology: "Topology", limits: "Limits") -> No
         f"cores {sum(len(node.cores) for node in nodes)}, "
         f"{format_bytes(sum(node.available_bytes for node in nodes))} available"
     )
+    if (hosts := report["hosts"]) > 1:
+        write(f"Hosts: {hosts} of those, with {report['placement']} experts. Below is the fullest.")
     write(f"Limits: {format_limits(limits)}\n")
     parts = ["weights", "cache", "working", "total"]
     write_table(
@@ -179,8 +218,12 @@ def _write(report: dict[str, Any], topology: "Topology", limits: "Limits") -> No
     else:
         write(f"It does not fit: a worker lacks {short}. Add memory or nodes, or choose smaller --weights.")
     write("Cache: {cache_tokens:,} tokens, with room for {room_tokens:,}".format_map(report))
-    if (needed := report["batch"] * report["context"]) > report["cache_tokens"]:
+    if (needed := -(-report["batch"] // hosts) * report["context"]) > report["cache_tokens"]:
         write(f"To run at once, this batch needs --cache-tokens {needed} or more.")
     write("Prefill of {prompt:,} tokens: about {prefill_tokens_per_second:,.1f} tokens/s".format_map(report))
     decode = "Decode at batch {batch}, context {context:,}: about {decode_tokens_per_second:,.1f} tokens/s"
     write(decode.format_map(report))
+    for phase, name in (("prefill", "that prefill"), ("decode", "a decode step")) if hosts > 1 else ():
+        moved = report[f"{phase}_traffic"]
+        size = moved["total_bytes"] / 1e6
+        write(f"Between hosts, in {name}: {size:,.2f} MB in {moved['exchanges']} exchanges")

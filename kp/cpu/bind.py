@@ -1,6 +1,7 @@
 """Turns a laid-out program into the core's op table, with every address filled in."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,10 @@ class Binder:
         self._workers, self._host = workers, host
         self._caches, _ = layout.place_caches(pages)
         self._arrays: list[NDArray[Any]] = []
+        self.visits: dict[str, NDArray[np.uint64]] = {}  # by router: how often each copy was chosen
         self.code = self._core.Code(
             [
-                (op.kind, self._arguments(op), 3 * op.rows + op.only, op.host_wide, meets)
+                (op.kind, self._arguments(op), len(Only) * op.rows + op.only, op.host_wide, meets)
                 for op, meets in zip(layout.ops, layout.meets, strict=True)
             ]
         )
@@ -53,8 +55,9 @@ class Binder:
             bound["matrices"], bound["value_matrices"] = [self._bind(weight) for weight in maps] or (0, 0)
             bound["format"] = kernel_format(self._core, maps[0].format if maps else "fp32")
         elif op.kind == "reduce":
-            views = [self._view(given["parts"], worker) for worker in range(len(self._workers))]
-            bound["parts"] = self._keep(np.array([list(view.values()) for view in views], np.int64))
+            bound["parts"] = self._parts(given["parts"])
+        elif op.kind in ("route", "dispatch", "reply", "combine"):
+            bound |= self._routing(op)
         elif "balance" in given:
             gain = read_floats(self._checkpoint, given["gain"])
             bound["gain"] = self._keep(gain / column_scales(self._checkpoint, given["balance"]))
@@ -63,6 +66,34 @@ class Binder:
         elif op.kind == "embed":
             bound["format"] = kernel_format(self._core, self._layout.capacity.table)
         return bound
+
+    def _routing(self, op: Op) -> dict[str, Any]:
+        """The tables that say where a layer's experts are."""
+        shard, copies = self._layout.program.shard, op.reads.get("copies", ())
+        if op.kind == "route":
+            first = np.searchsorted([copy.expert for copy in copies], range(op.tensor("logits").width + 1))
+            visits = self.visits[op.reads["router"]] = np.zeros(len(copies), np.uint64)
+            return {
+                "first_copy": self._keep(first.astype(np.int32)),
+                "visits": 0 if shard.worker else visits.ctypes.data,  # every worker routes every row
+                "uniform": shard.spread.uniform,
+            }
+        bound = {"host": shard.host, "format": kernel_format(self._core, op.reads["format"])}
+        if op.kind == "dispatch":
+            bound["hosts"] = self._keep(np.array([copy.host for copy in copies], np.int32))
+        elif op.kind == "reply":
+            shards = (replace(shard, worker=worker) for worker in range(shard.workers))
+            holds = np.array([[bool(s) for s in other.slices(copies, op.reads["width"])] for other in shards])
+            bound |= {
+                "parts": self._parts(op.tensor("parts")),
+                "holds": self._keep(holds),
+                "copies": len(copies),
+            }
+        return bound
+
+    def _parts(self, exported: Tensor) -> int:
+        views = [self._view(exported, worker) for worker in range(len(self._workers))]
+        return self._keep(np.array([list(view.values()) for view in views], np.int64))
 
     def _bind(self, value: Any) -> Any:
         layout = self._layout

@@ -13,7 +13,7 @@ from kp.cpu.bind import Binder
 from kp.cpu.layout import LINE_BYTES, Layout, stride_bytes
 from kp.cpu.load import Memory
 from kp.numa import memory
-from kp.program import Chunk, Home, Op, Tensor
+from kp.program import Chunk, Company, Home, Op, Tensor
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Crew:
     cpus: Sequence[Sequence[int]]  # for each worker
     barrier: int  # addresses
     host_barrier: int
+    mailbox: int
     l2_bytes: int
     spin_ns: int
 
@@ -57,6 +58,7 @@ class Executor:
             self._scratch.ctypes.data,
             crew.barrier,
             crew.host_barrier,
+            crew.mailbox,
             [len(others) for others in crew.cpus],
             worker,
             crew.l2_bytes,
@@ -69,21 +71,23 @@ class Executor:
             thread.start()
         os.sched_setaffinity(0, cpus[:1])
 
-    def run(self, chunks: Sequence[Chunk]) -> None:
+    def run(self, chunks: Sequence[Chunk], company: Company | None = None) -> None:
         if self._layout.core.IS_CHECKED:
-            for _ in self.trace(chunks):
+            for _ in self.trace(chunks, company):
                 pass
             return
-        self._batch.fill(chunks)
+        self._fill(chunks, company)
         self._team.run(self._binder.code, self._batch, 0, len(self._layout.ops))
 
-    def trace(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Op, dict[str, NDArray[np.float32]]]]:
+    def trace(
+        self, chunks: Sequence[Chunk], company: Company | None = None
+    ) -> Iterator[tuple[Op, dict[str, NDArray[np.float32]]]]:
         """Run a step an op at a time, yielding each with views of what it wrote.
 
         In a checked build, an op that runs past the end of anything it uses aborts.
         """
         layout = self._layout
-        self._batch.fill(chunks)
+        self._fill(chunks, company)
         for index, op in enumerate(layout.ops):
             ends = [self._binder.address(place) for place in layout.ends(op, self._pages)]
             for address in ends:
@@ -103,11 +107,20 @@ class Executor:
             seconds[op.label] = seconds.get(op.label, 0) + spent
         return seconds
 
+    def visits(self) -> dict[str, NDArray[np.uint64]]:
+        """By router, how often the host's rows have chosen each copy. The first worker counts them."""
+        return self._binder.visits
+
     def close(self) -> None:
         self._team.dismiss()
         for thread in self._threads:
             thread.join()
         self._layout.core.set_bounds(self._scratch.ctypes.data, len(self._scratch), True)
+
+    def _fill(self, chunks: Sequence[Chunk], company: Company | None) -> None:
+        self._batch.fill(chunks)
+        if company:
+            self._batch.join(company.rows, self._layout.program.shard.host, company.early)
 
     def _serve(self, index: int, cpu: int) -> None:
         os.sched_setaffinity(0, [cpu])

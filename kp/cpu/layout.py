@@ -26,6 +26,7 @@ class Capacity:
     kv: Format
     table: Format  # of the embedding
     threads: int = 1  # on the host
+    visitors: int = 0  # the tokens of a step over all hosts
 
 
 class Place(NamedTuple):
@@ -76,7 +77,10 @@ class Layout:
     def rows(self, buffer: Buffer) -> int:
         if not buffer.per_row:  # not tied to the step's rows
             return 1
-        return buffer.per_row * (self.capacity.step_tokens, self.capacity.step_outputs)[buffer.rows]
+        capacity, hosts = self.capacity, self.program.shard.spread.hosts
+        if buffer.visitors:
+            return buffer.per_row * (capacity.visitors, hosts * capacity.step_outputs)[buffer.rows]
+        return buffer.per_row * (capacity.step_tokens, capacity.step_outputs)[buffer.rows]
 
     def buffer_bytes(self, buffer: Buffer) -> int:
         return self.rows(buffer) * stride_bytes(buffer)

@@ -19,13 +19,13 @@ def encode_operands(core: Any, program: Program) -> list[Op]:
     ops: list[Op] = []
     unwritten: dict[Buffer, Op] = {}  # their results exist only as encodings
     encodings: dict[tuple[Tensor, Format], Tensor] = {}
+    resized: dict[Buffer, Buffer] = {}
 
-    def encoded(x: Tensor, user: Op) -> Tensor:
-        format = user.reads["weight"].format
+    def encoded(x: Tensor, user: Op, format: Format) -> Tensor:
         if (x, format) not in encodings:
             words = core.encoded_bytes(kernel_format(core, format), x.width) // 4
             home = x.buffer.home if x.buffer in unwritten else Home.LOCAL
-            buffer = Buffer(x.heads * words, x.buffer.rows, home, x.buffer.per_row)
+            buffer = replace(x.buffer, width=x.heads * words, home=home)
             encodings[x, format] = Tensor(buffer, words, heads=x.heads, pitch=words)
             if (writer := unwritten.get(x.buffer)) is None:
                 writer = Op("encode", "encode", user.rows, {}, {"x": x}, user.only)
@@ -35,10 +35,26 @@ def encode_operands(core: Any, program: Program) -> list[Op]:
             writer.reads[f"{name}_format"] = kernel_format(core, format)
         return encodings[x, format]
 
+    def moved(arguments: dict[str, Any]) -> dict[str, Any]:
+        return arguments | {
+            name: replace(value, buffer=resized[value.buffer])
+            for name, value in arguments.items()
+            if isinstance(value, Tensor) and value.buffer in resized
+        }
+
     for original in program.ops:
         op = replace(original, reads=dict(original.reads))
+        if op.kind == "dispatch":  # rows travel encoded, after their choices
+            x, format, header = op.reads["x"], op.reads["format"], op.reads["choices"].width
+            sent = op.reads["x"] = encoded(x, op, format)
+            for box in (original.tensor(name).buffer for name in ("outbox", "inbox")):
+                resized[box] = replace(box, width=header + sent.width)
+            encodings[Tensor(resized[box], x.width, header), format] = replace(
+                sent, buffer=resized[box], offset=header
+            )
+        op.reads, op.writes = moved(op.reads), moved(op.writes)
         if op.kind == "matmul":
-            op.reads["x"] = encoded(op.reads["x"], op)
+            op.reads["x"] = encoded(op.reads["x"], op, op.reads["weight"].format)
         if op.kind == "norm" or op.reads.get("finish") == "gated":
             unwritten[op.out.buffer] = op
             op.kind, op.writes = "encode" if op.kind == "norm" else op.kind, {}

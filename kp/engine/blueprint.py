@@ -1,7 +1,8 @@
 """Decides, from a config and a machine, how a model is laid out and how large its cache is."""
 
+import os
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from numbers import Integral
 from typing import get_args
@@ -11,15 +12,17 @@ from kp.checkpoint.config import Config
 from kp.cpu.layout import Capacity, Layout
 from kp.errors import KpError
 from kp.numa.topology import Seat, Topology
-from kp.plan import Placement, Shard
+from kp.plan import Placement, Shard, Spread
 from kp.program import Format, Program
 from kp.request import check_number
 
 STEP_OUTPUTS = 128  # requests that run at once
 _ROWS_PER_EXPERT = 64  # in a full step, so that arithmetic and not memory sets a prompt's pace
+_VISITORS = 8192  # tokens of a step over all hosts, for all of which every worker keeps room
 _PROCESS_BYTES = 28 << 20  # a worker's Python
 _THREAD_BYTES = 4 << 20  # the scratch that a thread touches
 _CHOICES = {"weights": get_args(Format), "kv": ("bf16", "fp32"), "placement": ("auto", *get_args(Placement))}
+_LEAST = {"max_context": 2, "cache_tokens": 2, "expert_copies": 0}
 
 
 def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
@@ -36,6 +39,9 @@ class Options:
     placement: str | None = None
     max_context: int | None = None
     cache_tokens: int | None = None
+    expert_load: str | os.PathLike[str] | None = None
+    expert_copies: int | None = None
+    uniform_routing: bool = False
 
     def __post_init__(self) -> None:
         for name in (option.name for option in fields(self)):
@@ -43,9 +49,17 @@ class Options:
                 continue
             if name in _CHOICES:
                 check_choice(name, value, _CHOICES[name])
-            else:
-                check_number(name, value, Integral, 2, 2**31 - 1)
+            elif name in _LEAST:
+                check_number(name, value, Integral, _LEAST[name], 2**31 - 1)
                 object.__setattr__(self, name, int(value))  # a NumPy integer would overflow
+        if self.expert_copies and self.expert_load is None:
+            raise KpError("expert_copies needs expert_load, which says what to copy; give both.")
+
+    def placement_on(self, hosts: int) -> Placement:
+        """Slices keep every worker's memory busy even when one request chooses the experts. Whole experts
+        suit the many requests of a cluster, and are what a recorded load moves."""
+        whole = hosts > 1 or self.expert_load is not None
+        return "whole" if self.placement == "whole" or (whole and self.placement != "sliced") else "sliced"
 
 
 @dataclass(frozen=True)
@@ -57,9 +71,11 @@ class Design:
     workers: int
     placement: Placement
     capacity: Capacity
+    host: int = 0
+    spread: Spread = field(default_factory=Spread)
 
     def layout(self, worker: int) -> Layout:
-        program = Program(Shard(worker, self.workers, self.placement), self.weights)
+        program = Program(Shard(worker, self.workers, self.placement, self.host, self.spread), self.weights)
         return Layout(isa.core(), models.build(self.config).emit(program), self.capacity)
 
 
@@ -77,6 +93,8 @@ class Footprint:
 
 
 class Blueprint:
+    """Of one host."""
+
     def __init__(
         self,
         config: Config,
@@ -84,8 +102,11 @@ class Blueprint:
         topology: Topology,
         seats: Sequence[Seat],
         table: Format = "bf16",
+        host: int = 0,
+        spread: Spread | None = None,
     ) -> None:
-        self.topology, self.seats = topology, seats
+        self.options, self.topology, self.seats = options, topology, seats
+        spread = spread or Spread((threads_of(seats),))
         decoder = models.build(config)
         self.vocab_size = decoder.vocab_size
         self.page_tokens = int(isa.core().PAGE)
@@ -100,18 +121,27 @@ class Blueprint:
         longest = options.max_context or min(decoder.max_context, options.cache_tokens or decoder.max_context)
         kv = options.kv or ("fp32" if weights == "fp32" else "bf16")
         self.whole = decoder.emit(Program(Shard(), weights))  # as one worker would run it
-        # Slices keep every worker's memory busy even when one request chooses the experts.
-        placement: Placement = "whole" if options.placement == "whole" else "sliced"
-        threads = sum(len(seat.cpus) for seat in seats)
-        capacity = Capacity(_step_tokens(self.whole), STEP_OUTPUTS, longest, kv, table, threads)
-        self.design = Design(config, weights, len(seats), placement, capacity)
-        self.layouts = [self.design.layout(worker) for worker in range(len(seats))]
+        step = _step_tokens(self.whole, spread.hosts)
+        visitors = min(spread.hosts * step, max(_VISITORS, 2 * spread.hosts * STEP_OUTPUTS))
+        capacity = Capacity(step, STEP_OUTPUTS, longest, kv, table, sum(threads_of(seats)), visitors)
+        placement = options.placement_on(spread.hosts)
+        self.design = Design(config, weights, len(seats), placement, capacity, host, spread)
         tokens = options.cache_tokens or max(
             self._cache_tokens(decoder.max_context), options.max_context or 0
         )
         self.cache_tokens = tokens
         self.pages = -(-tokens // self.page_tokens)
         self.max_context = min(longest, tokens)
+
+    def with_table(self, table: Format) -> "Blueprint":
+        design = self.design
+        return Blueprint(
+            design.config, self.options, self.topology, self.seats, table, design.host, design.spread
+        )
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        return [self.design.layout(worker) for worker in range(len(self.seats))]
 
     @cached_property
     def whole_layout(self) -> Layout:
@@ -129,14 +159,17 @@ class Blueprint:
             footprints.append(Footprint(fixed - activations, cache, working))
         return footprints
 
+    def spare_bytes(self) -> int:
+        """How much more every worker could take. Negative if the model does not fit."""
+        return self.topology.spare_bytes(self.seats, [footprint.total for footprint in self.footprints()])
+
     def check_memory(self) -> None:
-        needs = [footprint.total for footprint in self.footprints()]
-        if self.topology.spare_bytes(self.seats, needs) < 0 and (room := self.room_tokens()):
+        if self.spare_bytes() < 0 and (room := self.room_tokens()):
             raise KpError(
                 f"a cache of {self.cache_tokens:,} tokens does not fit beside the weights, which "
                 f"leave room for {room:,}; lower cache_tokens and max_context, or free some memory."
             )
-        self.topology.check_memory(self.seats, needs)
+        self.topology.check_memory(self.seats, [footprint.total for footprint in self.footprints()])
 
     def room_tokens(self) -> int:
         """How many tokens of cache the machine has room for beside the weights."""
@@ -153,11 +186,15 @@ class Blueprint:
         return max(min(wanted, self.room_tokens() // 2), 1024)
 
 
-def _step_tokens(program: Program) -> int:
+def threads_of(seats: Sequence[Seat]) -> tuple[int, ...]:
+    return tuple(len(seat.cpus) for seat in seats)
+
+
+def _step_tokens(program: Program, hosts: int) -> int:
     tokens = 512
     for op in program.ops:
         if op.kind == "route":
-            tokens = max(tokens, _ROWS_PER_EXPERT * op.reads["logits"].width // (op.out.width // 2))
+            tokens = max(tokens, _ROWS_PER_EXPERT * op.reads["logits"].width // (op.out.width // 2) // hosts)
         elif op.kind == "attend" and op.reads["maps"]:  # every chunk expands the whole context again
             tokens = max(tokens, 1024)
     return min(tokens, 2048)

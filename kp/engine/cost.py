@@ -45,6 +45,12 @@ class Load(NamedTuple):
     batch: int
     context: int
     new_tokens: int
+    hosts: int = 1  # that share the requests and the routed experts
+
+    @property
+    def own(self) -> "Load":
+        """The busiest host's requests."""
+        return Load(-(-self.batch // self.hosts), self.context, self.new_tokens)
 
     def rows(self, op: Op) -> int:
         if op.only is (Only.ABSORBED if self.new_tokens >= EXPAND_FROM else Only.EXPANDED):
@@ -88,14 +94,19 @@ def measure_limits(cpus: Sequence[int]) -> Limits:
 
 
 def costed_ops(layout: Layout, load: Load) -> list[Op]:
-    """The products and attention ops that a step runs: the same sequence in every layout of a model."""
+    """The products and attention ops that a step runs."""
     return [op for op in layout.ops if op.kind in ("matmul", "attend") and load.rows(op)]
 
 
 def costs(layout: Layout, limits: Limits, load: Load) -> list[Cost]:
     """The least time of each of `costed_ops`. `layout` is the whole model's, on one worker."""
     kinds = {"matmul": _product, "attend": _attention}
-    return [kinds[op.kind](layout, op, limits, load) for op in costed_ops(layout, load)]
+    return [
+        Cost(*(seconds / load.hosts for seconds in _product(layout, op, limits, load)))
+        if top_k(op)
+        else kinds[op.kind](layout, op, limits, load.own)
+        for op in costed_ops(layout, load)
+    ]
 
 
 def ceiling(layout: Layout, limits: Limits, load: Load) -> float:
@@ -104,8 +115,11 @@ def ceiling(layout: Layout, limits: Limits, load: Load) -> float:
 
 
 def weight_bytes_read(layout: Layout, load: Load) -> float:
-    """By a step's products."""
-    return sum(_bytes_read(layout, op, load) for op in costed_ops(layout, load) if op.kind == "matmul")
+    """By a step's products, on all hosts."""
+    products = (op for op in costed_ops(layout, load) if op.kind == "matmul")
+    return sum(
+        _bytes_read(layout, op, load) * (1 if top_k(op) else min(load.hosts, load.batch)) for op in products
+    )
 
 
 def expert_values(op: Op) -> list[int]:

@@ -3,88 +3,130 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 
 from kp.checkpoint.config import Config
-from kp.checkpoint.formats import refuse_declared_format
 from kp.checkpoint.hub import locate
-from kp.checkpoint.store import stored_weights
 from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.executor import tensor_view
 from kp.cpu.load import FORMATS, advise_converting, check_tensors
 from kp.engine.blueprint import Blueprint, Options
+from kp.engine.cost import measure_limits
+from kp.engine.spreading import Machine, first_fit
 from kp.engine.worker import PACK_TICKS, RESERVE_TICKS, Load, Loaded
 from kp.numa import memory
 from kp.numa.group import Group
-from kp.numa.topology import Topology
-from kp.program import Chunk
+from kp.numa.topology import Seat, Topology
+from kp.program import Chunk, Company
+
+Results = dict[str, NDArray[Any]]  # of a program, a row for each output
+LOAD_TICKS = range(RESERVE_TICKS + PACK_TICKS)
+Question = Literal["profile", "visits", "limits", "workers"]
+
+
+@dataclass(frozen=True)
+class WorkerReport(Loaded, Seat):
+    planned_bytes: int
+    pss_bytes: int  # processes divide the pages that they share, so these add up
 
 
 class Host:
     """Checks everything that it can before the long work: first the config and memory, then the files."""
 
-    def __init__(
-        self,
+    @classmethod
+    def alone(
+        cls,
         model: str | os.PathLike[str],
         config: Config,
         options: Options,
         workers: int | None,
         threads: int | None,
-    ) -> None:
-        if not Path(model).expanduser().is_dir():  # in a folder, converters often leave a stale declaration
-            refuse_declared_format(config.values)
-        options = replace(options, weights=stored_weights(locate(model), options.weights))
+    ) -> "Host":
         topology = Topology.read()
-        seats = topology.seats(workers, threads)
-        self.blueprint = Blueprint(config, options, topology, seats)
-        self.blueprint.check_memory()
-        folder = locate(model, weights=True)
-        self.group = Group("kp.engine", seats)  # they start up while the files are checked
-        self._results: dict[str, NDArray[Any]] = {}
+        machine = Machine(topology, topology.seats(workers, threads))
+        blueprint = first_fit(config, options, [machine], partial(machine.fit, config, options, 0))
+        return cls(locate(model, weights=True), blueprint, with_progress)
+
+    def __init__(
+        self,
+        folder: Path,
+        blueprint: Blueprint,
+        watch: Callable[[range], Iterable[int]],
+        crowded: bool = False,
+    ) -> None:
+        """`watch` passes on the ticks of the load."""
+        self.blueprint, topology = blueprint, blueprint.topology
+        self.group = Group("kp.engine", blueprint.seats, crowded)  # they start up while the files are checked
+        self._results: Results = {}
         try:
             checkpoint = Checkpoint(folder)
             layout = self.blueprint.layouts[0]
             check_tensors(checkpoint, self.blueprint.whole)
             table = FORMATS[checkpoint.dtype(layout.tables[0].block.tensor)]
             if table != layout.capacity.table:
-                self.blueprint = Blueprint(config, options, topology, seats, table)
+                self.blueprint = blueprint.with_table(table)
                 self.blueprint.check_memory()
+            self.pages = [self.blueprint.pages]
+            order = Load(folder.absolute(), self.blueprint.design, self.blueprint.pages, topology.l2_bytes)
             with advise_converting(checkpoint):
-                self.loaded = self._load(
-                    Load(folder.absolute(), self.blueprint.design, self.blueprint.pages, topology.l2_bytes)
-                )
+                self._loaded = self._load(order, watch)
         except BaseException:
             self.close()
             raise
-        if len(topology.nodes) > 1 and not all(report.bound for report in self.loaded):
+        if len(topology.nodes) > 1 and not all(report.bound for report in self._loaded):
             logging.getLogger("kp").warning(
                 "kp: this system forbids binding memory to NUMA nodes, so pages are placed by first touch; "
                 "in a container, add the capability SYS_NICE."
             )
 
-    def step(self, chunks: Sequence[Chunk]) -> dict[str, NDArray[Any]]:
-        """The program's results, a row for each output. They are overwritten by the next step."""
-        self.group.send(chunks)
+    def step(self, chunks: Sequence[Sequence[Chunk]]) -> list[Results]:
+        self.begin(chunks[0])
+        return [self.finish()]
+
+    def begin(self, chunks: Sequence[Chunk], company: Company | None = None) -> None:
+        self.group.send((chunks, company))
+
+    def finish(self) -> Results:
+        """The next step overwrites them."""
         self.group.receive()
         return self._results
 
-    def take_profile(self) -> dict[str, float]:
-        """The first worker's seconds by op since the last call. Waits for other workers are included."""
-        self.group.send("profile")
-        profile: dict[str, float] = self.group.receive()[0]
-        return profile
+    def ask(self, question: Question) -> list[Any]:
+        if question == "limits":
+            return [measure_limits([cpu for seat in self.group.seats for cpu in seat.cpus])]
+        if question == "workers":
+            facts = self.group.seats, self._loaded, self.blueprint.footprints(), self.group.pids
+            return [
+                [
+                    WorkerReport(
+                        **vars(seat), **vars(loaded), planned_bytes=plan.total, pss_bytes=pss_bytes(pid)
+                    )
+                    for seat, loaded, plan, pid in zip(*facts, strict=True)
+                ]
+            ]
+        self.group.send(question)
+        return self.group.receive()[:1]  # the first worker's profile includes its waits for the others
+
+    def check_alive(self) -> None:
+        self.group.check_alive()
+
+    def kill(self) -> None:
+        self.group.kill()
 
     def close(self) -> None:
         self.group.close()
-        self._results.clear()  # the last hold on the host's segment
+        self._results.clear()  # with the next, the last holds on the host's segment
+        self.segment = np.empty(0, np.uint8)
 
-    def _load(self, order: Load) -> list[Loaded]:
+    def _load(self, order: Load, watch: Callable[[range], Iterable[int]]) -> list[Loaded]:
         _, host, *own = self.group.descriptors
         layouts = self.blueprint.layouts
         for descriptor, layout in zip(own, layouts, strict=True):
@@ -92,13 +134,13 @@ class Host:
             memory.resize(descriptor, own_bytes)
         memory.resize(host, host_bytes)
         self.group.send(order)
-        for tick in _with_progress(range(RESERVE_TICKS + PACK_TICKS)):
+        for tick in watch(LOAD_TICKS):
             if tick == RESERVE_TICKS:
                 self.group.send("pack")
             self.group.receive()
         reports: list[Loaded] = self.group.receive()
         self.group.expect_progress = True
-        segment = memory.attach(host)
+        self.segment = segment = memory.attach(host)
         self.group.close_descriptors()
         for name, tensor in layouts[0].program.results.items():
             self._results[name] = tensor_view(layouts[0], tensor, segment)[:, 0]
@@ -106,7 +148,11 @@ class Host:
         return reports
 
 
-def _with_progress(ticks: range) -> Iterable[int]:
+def pss_bytes(pid: int) -> int:
+    return psutil.Process(pid).memory_full_info().pss
+
+
+def with_progress(ticks: range) -> Iterable[int]:
     if not (sys.stderr and sys.stderr.isatty()):
         return ticks
     from rich.console import Console

@@ -22,6 +22,10 @@ class PagePool:
     def available(self) -> int:
         return len(self._free) + len(self._idle)
 
+    @property
+    def reusable(self) -> int:
+        return len(self._idle)
+
     def allocate(self) -> int:
         """An unused page, or else the finished one that has waited longest. The caller checks `available`."""
         if not self._free:
@@ -30,9 +34,13 @@ class PagePool:
         self._holders[page] = 1
         return page
 
+    def find(self, prefix: int, tokens: bytes) -> tuple[int, int] | None:
+        """The finished page that follows this prefix, and the longer prefix's identity."""
+        return self._finished.get((prefix, tokens))
+
     def reuse(self, prefix: int, tokens: bytes) -> tuple[int, int] | None:
-        """Hold the finished page that follows this prefix. Returns it and the longer prefix's identity."""
-        if found := self._finished.get((prefix, tokens)):
+        """Hold what `find` finds."""
+        if found := self.find(prefix, tokens):
             self._holders[found[0]] += 1
             self._idle.pop(found[0], None)
         return found

@@ -1,6 +1,6 @@
 """Continuous batching with chunked prefill: picks each step's tokens, and keeps their pages."""
 
-from collections import deque
+from collections import Counter, deque
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
@@ -19,6 +19,11 @@ class Work(NamedTuple):
     sequence: Sequence
     chunk: Chunk
 
+    @property
+    def prompt_tokens(self) -> int:
+        """Those beyond the one token that decoding takes."""
+        return len(self.chunk.tokens) // 4 - 1
+
 
 class Scheduler:
     """The oldest requests go first. When pages run out, the newest gives its own up and starts again."""
@@ -31,9 +36,28 @@ class Scheduler:
         self.running: list[Sequence] = []
         self._page_tokens, self._step_tokens, self._step_outputs = page_tokens, step_tokens, step_outputs
         self._reuse, self._latent = reuse, latent
+        self.counts: Counter[str] = Counter()  # the counters of Stats
 
-    def schedule(self) -> list[Work]:
-        """The next step, in the order that the program needs; empty only if nothing is left to do."""
+    @property
+    def has_room(self) -> bool:
+        return len(self.running) + len(self.waiting) < self._step_outputs
+
+    @property
+    def has_prompts(self) -> bool:
+        return bool(self.waiting) or any(len(one.tokens) - one.computed > 1 for one in self.running)
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """How much of a new request's prompt the prefix cache has."""
+        prefix, start = PagePool.ROOTS[self._expands(sequence)], 0
+        while found := self.pool.find(prefix, sequence.tokens[start : start + self._page_tokens].tobytes()):
+            prefix, start = found[1], start + self._page_tokens
+        return start
+
+    def schedule(self, prompt_tokens: int) -> list[Work]:
+        """The next step, in the order that the program needs; empty only if nothing is left to do.
+
+        It has a token for each running request, and at most this many more.
+        """
         for sequence in [sequence for sequence in self.running if sequence.cancelled]:
             self.end(sequence)
         index = 0
@@ -43,9 +67,10 @@ class Scheduler:
             else:
                 self._release(self.running[-1])
                 self.waiting.appendleft(self.running.pop())
+                self.counts["preemptions"] += 1
 
         work: list[Work] = []
-        tokens, outputs = self._step_tokens, self._step_outputs
+        tokens, outputs = min(len(self.running) + prompt_tokens, self._step_tokens), self._step_outputs
         # Those with one token to go come first, so that prompts never hold up an answer.
         queue = deque(sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1))
         while tokens and outputs and (chosen := queue.popleft() if queue else self._admit()):
@@ -69,6 +94,7 @@ class Scheduler:
                 page = sequence.pages[sequence.finished_pages]
                 sequence.prefix = self.pool.finish(page, sequence.prefix, self._next_page_tokens(sequence))
                 sequence.finished_pages += 1
+            length = len(sequence.tokens)
             try:
                 if chunk.outputs and sequence.accept(results, row, chunk.outputs):
                     self.end(sequence)
@@ -76,6 +102,7 @@ class Scheduler:
                 for page in sequence.pages:
                     self.pool.forget(page)
                 self.end(sequence, error)
+            self.counts["generated_tokens"] += len(sequence.tokens) - length
             row += chunk.outputs
 
     def end(self, sequence: Sequence, error: BaseException | None = None) -> None:
@@ -105,6 +132,7 @@ class Scheduler:
             return None
         if sequence.cached_tokens is None:
             sequence.cached_tokens = sequence.computed
+            self.counts.update(prompt_tokens=sequence.prompt_length, cached_tokens=sequence.computed)
         self.running.append(self.waiting.popleft())
         return sequence
 

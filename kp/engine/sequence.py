@@ -29,6 +29,7 @@ class Sequence:
         self.on_end = on_end
         self.ended = False
         self.cancelled = False  # the one field that other threads may set
+        self.watched = False  # somebody sees its tokens as they come
         self.error: BaseException | None = None
         self.computed = 0  # tokens whose cache is written
         self.pages = array("i")

@@ -76,19 +76,22 @@ def _load(member: Member, order: Load) -> Executor:
     _run_jobs(member, load.jobs(checkpoint, layout, own, host), PACK_TICKS)
     control = member.control
     cpus = [seat.cpus for seat in seats]
-    crew = Crew(cpus, control.barrier(worker), control.host_barrier, order.l2_bytes, member.spin_ns)
+    meeting = control.barrier(worker), control.host_barrier, control.mailbox
+    crew = Crew(cpus, *meeting, order.l2_bytes, member.spin_ns)
     executor = Executor(layout, checkpoint, order.pages, segments, host, crew)
     member.channel.send(Loaded(bound, memory.page_nodes(own), memory.page_nodes(host)))
     return executor
 
 
 def serve(member: Member) -> None:
-    """After `Load`, a command is a step's chunks, or "profile"."""
+    """After `Load`, a command is a step's chunks and company, or a question."""
     executor = _load(member, member.channel.receive())
     while True:
         command = member.channel.receive()
         if command == "profile":
             member.channel.send(executor.take_profile())
+        elif command == "visits":
+            member.channel.send(None if member.worker else executor.visits())
         else:
-            executor.run(command)
+            executor.run(*command)
             member.channel.send(None)

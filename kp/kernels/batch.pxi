@@ -1,7 +1,8 @@
 # A step's chunks (kp/program.py), as the sets of rows that ops run over.
 
 cdef enum:
-    ROW_SETS = 6  # {tokens, outputs} x {all, absorbed, expanded}
+    SUBSETS = 6  # the members of Only
+    ROW_SETS = 2 * SUBSETS  # of the tokens, then of the outputs
 
 
 cdef class Batch:
@@ -31,7 +32,7 @@ cdef class Batch:
         cdef isize kind, outputs, first
         self.chunks = chunks
         for kind in range(ROW_SETS):
-            self.sets[kind] = Rows(0, self.rows[kind // 3], 0, self.segments[kind // 3])
+            self.sets[kind] = Rows(0, self.rows[kind // SUBSETS], 0, self.segments[kind // SUBSETS], False, 0)
         for tokens, position, pages, outputs, expanded, sampling in chunks:
             memset(&segment, 0, sizeof(segment))
             segment.position = position
@@ -64,8 +65,19 @@ cdef class Batch:
             rows[i].mask = <uint32_t*><char*><bytes?>masks[i] if masks[i] else NULL
         return 0
 
+    def join(self, counts, isize host, bint early):
+        """After `fill`: add the visitors, given every host's counts of tokens and of outputs."""
+        cdef Rows* own
+        cdef isize total, first
+        for kind, rows in enumerate(zip(*counts)):
+            own = &self.sets[SUBSETS * kind]
+            own.first, total, first = sum(rows[:host]), sum(rows), own.count if early else 0
+            own[3] = Rows(total, NULL, 0, NULL, True, 0)
+            own[4] = Rows(first, NULL, 0, NULL, True, 0)
+            own[5] = Rows(total - first, NULL, 0, NULL, True, first)
+
     cdef int add(self, isize kind, Segment segment, const int32_t* tokens, isize source, bint expanded) except -1:
-        cdef Rows* whole = &self.sets[3 * kind]
+        cdef Rows* whole = &self.sets[SUBSETS * kind]
         cdef Rows* absorbed = whole + 1
         cdef Rows* rest = whole + 2  # only its segments are used
         cdef Segment* stored = self.segments[kind] + whole.segments

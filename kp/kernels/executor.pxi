@@ -5,11 +5,14 @@ ctypedef void (*Kernel)(const void* arguments, Thread* t) noexcept nogil
 cdef union Arguments:
     Angles angles
     Attend attend
+    Combine combine
     Copy copy
+    Dispatch dispatch
     Embed embed
     Encode encode
     Matmul matmul
     Reduce reduce
+    Reply reply
     Route route
     Sample sample
     Store store
@@ -28,22 +31,32 @@ cdef int set_op(Op* op, str kind, dict arguments) except -1:
         op.kernel, op.arguments.angles = run_angles, arguments
     elif kind == "attend":
         op.kernel, op.arguments.attend = run_attend, arguments
+    elif kind == "combine":
+        op.kernel, op.arguments.combine = run_combine, arguments
     elif kind == "copy":
         op.kernel, op.arguments.copy = run_copy, arguments
+    elif kind == "dispatch":
+        op.kernel, op.arguments.dispatch = run_dispatch, arguments
     elif kind == "embed":
         op.kernel, op.arguments.embed = run_embed, arguments
     elif kind == "encode":
         op.kernel, op.arguments.encode = run_encode, arguments
     elif kind == "matmul":
         op.kernel, op.arguments.matmul = run_matmul, arguments
+    elif kind == "post":
+        op.kernel = run_post
     elif kind == "reduce":
         op.kernel, op.arguments.reduce = run_reduce, arguments
+    elif kind == "reply":
+        op.kernel, op.arguments.reply = run_reply, arguments
     elif kind == "route":
         op.kernel, op.arguments.route = run_route, arguments
     elif kind == "sample":
         op.kernel, op.arguments.sample = run_sample, arguments
     elif kind == "store":
         op.kernel, op.arguments.store = run_store, arguments
+    elif kind == "wait":
+        op.kernel = run_wait
     else:
         raise ValueError(f"no kernel for {kind}")
     return 0
@@ -77,7 +90,7 @@ cdef class Code:
 cdef class Team:
     """A worker's threads. The caller of `run` is thread 0; each other one waits inside `serve`.
 
-    `memory` is team_bytes(size) of zeroed private memory. The barriers are zeroed and shared.
+    `memory` is team_bytes(size) of zeroed private memory. The barriers and the mailbox are zeroed and shared.
     """
 
     cdef Crew crew
@@ -88,14 +101,14 @@ cdef class Team:
     cdef const Rows* sets
 
     def __init__(
-        self, uintptr_t memory, uintptr_t barrier, uintptr_t host_barrier, list sizes, isize worker,
-        isize l2_bytes, int64_t spin_ns,
+        self, uintptr_t memory, uintptr_t barrier, uintptr_t host_barrier, uintptr_t mailbox, list sizes,
+        isize worker, isize l2_bytes, int64_t spin_ns,
     ):
         cdef isize size = sizes[worker]
         self.memory = <char*>memory
         self.crew = Crew(
-            <Barrier*>barrier, <Barrier*>host_barrier, size, len(sizes), sum(sizes[:worker]), sum(sizes),
-            l2_bytes, spin_ns, self.memory + size * SCRATCH_BYTES,
+            <Barrier*>barrier, <Barrier*>host_barrier, <Mailbox*>mailbox, size, len(sizes), sum(sizes[:worker]),
+            sum(sizes), l2_bytes, spin_ns, self.memory + size * SCRATCH_BYTES,
         )
         forbid(self.memory, size * SCRATCH_BYTES)
 

@@ -31,7 +31,8 @@ cdef struct Job:  # some rows times some outputs of one head or expert
 cdef struct Walk:  # one thread's way through the jobs of an op
     const Matmul* op
     isize* starts  # [count + 1]: where each expert's choices begin
-    int32_t* row_of  # for each sorted choice; NULL without experts
+    int32_t* row_of  # for each sorted choice, among the listed rows; NULL without experts
+    int32_t* listed  # the rows that have a sum: of visitors, only those that chose an expert held here
     float* gate_of
     isize rows, most_rows, columns
     isize l2_bytes
@@ -43,28 +44,36 @@ cdef struct Walk:  # one thread's way through the jobs of an op
 
 
 cdef void sort_choices(Walk* walk, Thread* t) noexcept nogil:
-    """Group the rows' choices by expert. Every thread does it, which is cheaper than waiting for one."""
+    """Group by expert the choices that fall here. Every thread does it, which is cheaper than waiting for one."""
     cdef const Matmul* op = walk.op
-    cdef isize row, i, slot, top_k = op.choices.width // 2
+    cdef isize row, i, slot, top_k = op.choices.width // 2, first = t.rows.first if t.rows.visitors else 0
     cdef const int32_t* ids
+    cdef bint wanted
     cdef isize* starts = <isize*>take(t, (op.count + 2) * sizeof(isize))
     walk.starts = starts
-    walk.row_of = <int32_t*>take(t, walk.rows * top_k * sizeof(int32_t))
-    walk.gate_of = take_floats(t, walk.rows * top_k)
+    walk.listed = <int32_t*>take(t, t.rows.count * sizeof(int32_t))
+    walk.row_of = <int32_t*>take(t, t.rows.count * top_k * sizeof(int32_t))
+    walk.gate_of = take_floats(t, t.rows.count * top_k)
+    walk.rows = 0
     memset(starts, 0, (op.count + 2) * sizeof(isize))
-    for row in range(walk.rows):
-        ids = <int32_t*>at(&op.choices, row, 0)
-        for i in range(top_k):
-            starts[ids[i] + 2] += 1
+    for row in range(first, first + t.rows.count):
+        ids, wanted = <int32_t*>at(&op.choices, row, 0), not t.rows.visitors
+        for i in range(top_k if ids[0] >= 0 else 0):
+            if matrix_of(op, ids[i]).depth:
+                starts[ids[i] + 2] += 1
+                wanted = True
+        walk.listed[walk.rows] = <int32_t>row
+        walk.rows += wanted
     for i in range(op.count):
         starts[i + 2] += starts[i + 1]
     for row in range(walk.rows):
-        ids = <int32_t*>at(&op.choices, row, 0)
+        ids = <int32_t*>at(&op.choices, walk.listed[row], 0)
         for i in range(top_k):
-            slot = starts[ids[i] + 1]
-            starts[ids[i] + 1] += 1
-            walk.row_of[slot] = <int32_t>row
-            walk.gate_of[slot] = (<float*>ids)[top_k + i]
+            if matrix_of(op, ids[i]).depth:
+                slot = starts[ids[i] + 1]
+                starts[ids[i] + 1] += 1
+                walk.row_of[slot] = <int32_t>row
+                walk.gate_of[slot] = (<float*>ids)[top_k + i]
 
 
 cdef inline const Matrix* matrix_of(const Matmul* op, isize index) noexcept nogil:
@@ -73,9 +82,9 @@ cdef inline const Matrix* matrix_of(const Matmul* op, isize index) noexcept nogi
 
 cdef inline isize rows_of(const Walk* walk, isize index) noexcept nogil:
     """How many rows this worker multiplies by a matrix: none if it holds no part of it."""
-    if matrix_of(walk.op, index).depth == 0:
-        return 0
-    return walk.starts[index + 1] - walk.starts[index] if walk.row_of else walk.rows
+    if walk.row_of:
+        return walk.starts[index + 1] - walk.starts[index]
+    return walk.rows if matrix_of(walk.op, index).depth else 0
 
 
 cdef inline isize tasks_of(const Walk* walk, isize index) noexcept nogil:

@@ -37,7 +37,8 @@ cdef inline isize panel_columns(const Walk* walk, const Matrix* matrix, isize ro
 cdef inline const char* input_row(const Walk* walk, const Job* job, isize row) noexcept nogil:
     if walk.row_of == NULL:
         return at(&walk.op.x, job.first + row, job.index)
-    return at(&walk.op.x, walk.row_of[job.first + row] if walk.op.finish == GATED else job.first + row, 0)
+    row += job.first
+    return at(&walk.op.x, walk.listed[walk.row_of[row]] if walk.op.finish == GATED else row, 0)
 
 
 cdef void run_panel(
@@ -186,14 +187,17 @@ cdef void run_experts(Walk* walk, Thread* t) noexcept nogil:
     cdef float* sums = take_floats(t, walk.rows * walk.columns)
     cdef bint more = next_job(walk, t)
     cdef isize row, column, columns
+    cdef float* out
     while more:
         column, columns = walk.job.column, walk.job.columns
         fill(sums, 0, walk.rows * walk.columns, 0)
         while more and walk.job.column == column:
             more = run_job(walk, t, sums)
         for row in range(walk.rows):
-            expect(floats_at(&op.out, min(row + 4, walk.rows - 1), 0) + column, columns * sizeof(float), True)
-            finish_row(sums + row * walk.columns, op.factor, floats_at(&op.out, row, 0) + column, columns, not op.clear)
+            out = floats_at(&op.out, walk.listed[min(row + 4, walk.rows - 1)], 0) + column
+            expect(out, columns * sizeof(float), True)
+            out = floats_at(&op.out, walk.listed[row], 0) + column
+            finish_row(sums + row * walk.columns, op.factor, out, columns, not op.clear)
 
 
 cdef void run_matmul(const void* arguments, Thread* t) noexcept nogil:

@@ -48,18 +48,12 @@ cdef class Ring:
         cdef Signal* mine = &self.header.written if sending else &self.header.read
         cdef Signal* theirs = &self.header.read if sending else &self.header.written
         cdef uint32_t seen, room, offset
-        cdef bint changed
         while size:
             seen = atomic_get(&theirs.value)
             room = seen - self.count + (self.capacity if sending else 0)
             if room == 0:
                 publish(mine, self.count)
-                with nogil:
-                    changed = await_change(theirs, seen, self.spin_ns)
-                while not changed:
-                    self.check()
-                    with nogil:
-                        changed = await_change(theirs, seen, 0)
+                await_checking(theirs, seen, self.spin_ns, self.check)
                 continue
             offset = self.count & (self.capacity - 1)
             room = <uint32_t>min(size, <int64_t>min(room, self.capacity - offset))

@@ -2,7 +2,10 @@
 
 cdef struct Route:
     View logits  # [rows][experts]
-    View out  # [rows][top_k expert ids, then their gates]
+    View out  # [rows][top_k copies of experts, then their gates]
+    uintptr_t first_copy  # an int32 for each expert, and one more
+    uintptr_t visits  # 0, or a count for each copy, which rises
+    bint uniform  # ignore the scores, and deal the experts out in turn: only for measuring
     uintptr_t bias  # 0, or a float for each expert that counts for choosing alone
     bint sigmoid  # else softmax
     bint renormalize
@@ -33,6 +36,13 @@ cdef float group_rank(const float* scores, isize count, bint by_best_two) noexce
     return first + second if by_best_two else first
 
 
+cdef inline int32_t copy_for(const Row* row, const int32_t* first) noexcept nogil:
+    """One of first[0] to first[1] - 1, by the row alone: a choice by load would change the order of sums."""
+    if first[1] - first[0] == 1:
+        return first[0]
+    return first[0] + <int32_t>(mix(mix(row.token) + row.position) % <uint64_t>(first[1] - first[0]))
+
+
 cdef void run_route(const void* arguments, Thread* t) noexcept nogil:
     cdef const Route* op = <Route*>arguments
     cdef isize experts = op.logits.width, top_k = op.out.width // 2, size = experts // op.groups
@@ -41,7 +51,7 @@ cdef void run_route(const void* arguments, Thread* t) noexcept nogil:
     cdef float* group_ranks = take_floats(t, op.groups)
     cdef char* closed = <char*>take(t, experts)
     cdef char* groups_closed = <char*>take(t, op.groups)
-    cdef isize row, i
+    cdef isize row, i, expert
     cdef int32_t* ids
     cdef float* gates
     cdef float total
@@ -74,3 +84,7 @@ cdef void run_route(const void* arguments, Thread* t) noexcept nogil:
             total += scores[ids[i]]
         for i in range(top_k):
             gates[i] = scores[ids[i]] * (op.factor / total if op.renormalize else op.factor)
+            expert = (t.rows.first + row + i * experts // top_k) % experts if op.uniform else ids[i]
+            ids[i] = copy_for(t.rows.row + row, <int32_t*>op.first_copy + expert)
+            if op.visits:
+                atomic_count(<uint64_t*>op.visits + ids[i])

@@ -45,10 +45,24 @@ cdef bint await_change(Signal* signal, uint32_t seen, int64_t spin_ns) noexcept 
         waited = now_ns() - start
         if waited > YIELD_AFTER_NS:  # the front end may need this core to end the wait
             sched_yield()
-    atomic_add(&signal.sleepers, 1)
-    futex_sleep(&signal.value, seen, NAP_NS)
-    atomic_add(&signal.sleepers, -1)
+    sleep_on(signal, seen, NAP_NS)
     return atomic_get(&signal.value) != seen
+
+
+cdef inline void sleep_on(Signal* signal, uint32_t seen, int64_t nanoseconds) noexcept nogil:
+    atomic_add(&signal.sleepers, 1)
+    futex_sleep(&signal.value, seen, nanoseconds)
+    atomic_add(&signal.sleepers, -1)
+
+
+cdef int await_checking(Signal* signal, uint32_t seen, int64_t spin_ns, check) except -1:
+    """Wait for a change, and call `check` after each nap."""
+    while True:
+        with nogil:
+            if await_change(signal, seen, spin_ns):
+                return 0
+        check()
+        spin_ns = 0
 
 
 cdef inline bint arrive(Barrier* barrier, isize parties, int64_t spin_ns) noexcept nogil:

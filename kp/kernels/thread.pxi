@@ -44,10 +44,13 @@ cdef struct Rows:
     const Row* row
     isize segments
     const Segment* segment
+    bint visitors  # then there are no rows or segments to look at
+    isize first  # visitors: the first of them. Else, how many such rows the hosts before this one have
 
 cdef struct Crew:  # the threads of one worker
     Barrier* barrier
     Barrier* host_barrier
+    Mailbox* mailbox
     isize size, workers
     isize host_first, host_size  # its place among the host's threads
     isize l2_bytes

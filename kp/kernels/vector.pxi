@@ -49,10 +49,12 @@ cdef extern from "vector.h" nogil:
 
 cdef extern from "system.h" nogil:
     enum: CHECKED
+    const uint32_t KP_SOURCES
     const bint CPU_HAS_AVX2, CPU_HAS_AVX512, CPU_HAS_AVX512_BF16, CPU_HAS_NEON_DOT, CPU_IS_INTEL
     uint32_t atomic_get(const uint32_t* word)  # acquire
     void atomic_set(uint32_t* word, uint32_t value)  # release
     uint32_t atomic_add(uint32_t* word, int amount)  # returns the value before
+    void atomic_count(uint64_t* count)  # adds one, in no order
     void atomic_fence()
     void futex_sleep(uint32_t* word, uint32_t seen, int64_t nanoseconds)
     void futex_wake(uint32_t* word)

@@ -59,7 +59,8 @@ def measure(llm: "LLM", lengths: Sequence[int], steps: int, apart: bool = False)
     limits, batch = llm.measure_limits(), len(lengths)
 
     def speed(rate: float, load: cost.Load) -> Speed:
-        ceiling = llm.ceiling(limits, *load)
+        ceiling = llm.ceiling(limits, *load[:3])
+        load = load._replace(hosts=llm.host.blueprint.design.spread.hosts)
         read = cost.weight_bytes_read(llm.host.blueprint.whole_layout, load)
         return Speed(rate, ceiling, rate / ceiling, rate * read / (batch * load.new_tokens))
 

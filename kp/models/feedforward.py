@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kp.models.weights import Weights
-from kp.program import Block, Program, Routing, Tensor, Weight
+from kp.program import Block, Only, Program, Routing, Tensor, Weight
+from kp.visits import Visits
 
 
 class MLP(NamedTuple):
@@ -19,7 +20,11 @@ class MLP(NamedTuple):
         return cls(gate, up, weights.weight("down_proj", hidden, width))
 
     def add(self, p: Program, x: Tensor, total: Tensor, factor: float) -> None:
-        _add_slices(p, "mlp", x, lambda _: self, [p.shard.share(len(self.gate.rows))], None, total, factor)
+        mlp = self.sliced(p, factor)
+        mlp.down(mlp.up(x), total)
+
+    def sliced(self, p: Program, factor: float) -> "Sliced":
+        return Sliced(p, "mlp", lambda _: self, [p.shard.share(len(self.gate.rows))], factor)
 
 
 @dataclass(frozen=True)
@@ -32,32 +37,50 @@ class MoE:
 
     def add(self, p: Program, x: Tensor, total: Tensor, factor: float) -> None:
         logits = p.host_linear("router", x, [self.router], format="fp32")
-        if self.shared:  # here, it fills the wait for the other workers' logits
-            self.shared.add(p, x, total, factor)
-        slices = p.shard.experts(logits.width, self.width)
-        _add_slices(p, "experts", x, self.expert, slices, p.route(logits, self.routing), total, factor)
+        shared = self.shared.sliced(p, factor) if self.shared else None
+        copies = p.shard.copies(self.router.tensor, logits.width)
+        slices = p.shard.slices(copies, self.width)
+        experts = Sliced(p, "experts", lambda index: self.expert(copies[index].expert), slices, factor)
+        if p.shard.spread.hosts == 1:
+            if shared:  # here, it fills the wait for the other workers' logits
+                shared.down(shared.up(x), total)
+            choices = p.route(logits, self.routing, self.router.tensor)
+            experts.down(experts.up(x, choices), total, choices)
+            return
+
+        # The shared expert and the early visitors go up while rows travel out, and down while sums return.
+        visits = Visits(p, x, p.route(logits, self.routing, self.router.tensor), copies, self.width)
+        hidden = shared.up(x) if shared else x
+        early = experts.up(visits.x, visits.choices, Only.EARLY)
+        visits.arrive()
+        experts.down(experts.up(visits.x, visits.choices, Only.LATE), visits.sums, visits.choices, Only.LATE)
+        visits.send_back()
+        if shared:
+            shared.down(hidden, total)
+        experts.down(early, visits.sums, visits.choices, Only.EARLY)
+        visits.combine(total)
 
 
-def _add_slices(
-    p: Program,
-    label: str,
-    x: Tensor,
-    mlp: Callable[[int], MLP],
-    slices: Sequence[range],
-    choices: Tensor | None,
-    total: Tensor,
-    factor: float,
-) -> None:
-    """Run each MLP over its slice of the intermediate width."""
+class Sliced:
+    """Some MLPs, each over this worker's slice of its intermediate width."""
 
-    def gate_or_up(index: int) -> list[Block]:
-        part = slices[index // 2]
-        return [mlp(index // 2)[index % 2].take_rows(part.start, part.stop)]
+    def __init__(
+        self, p: Program, label: str, mlp: Callable[[int], MLP], slices: Sequence[range], factor: float
+    ) -> None:
+        def gate_or_up(index: int) -> list[Block]:
+            part = slices[index // 2]
+            return [mlp(index // 2)[index % 2].take_rows(part.start, part.stop)]
 
-    def down(index: int) -> list[Block]:
-        return [mlp(index).down.take_columns(slices[index])]
+        def down(index: int) -> list[Block]:
+            return [mlp(index).down.take_columns(slices[index])]
 
-    gate_up = Weight(p.format, [(len(part), x.width) for part in slices for _ in range(2)], gate_or_up)
-    hidden = p.gated(f"{label} up", x, gate_up, choices)
-    weight = Weight(p.format, [(x.width, len(part)) for part in slices], down)
-    p.add_product(f"{label} down", hidden, weight, total, factor, choices)
+        self._p, self._label, self._factor = p, label, factor
+        hidden = len(mlp(0).down.rows)
+        self._up = Weight(p.format, [(len(part), hidden) for part in slices for _ in range(2)], gate_or_up)
+        self._down = Weight(p.format, [(hidden, len(part)) for part in slices], down)
+
+    def up(self, x: Tensor, choices: Tensor | None = None, only: Only = Only.ALL) -> Tensor:
+        return self._p.gated(f"{self._label} up", x, self._up, choices, only)
+
+    def down(self, x: Tensor, total: Tensor, choices: Tensor | None = None, only: Only = Only.ALL) -> None:
+        self._p.add_product(f"{self._label} down", x, self._down, total, self._factor, choices, only)

@@ -24,21 +24,23 @@ class Channel:
 
 
 class Control:
-    """The host's barrier, then for each worker its barrier, command ring and result ring."""
+    """The host's barrier and mailbox, then for each worker its barrier, command ring and result ring."""
 
     def __init__(self, core: Any, descriptor: int, workers: int, create: bool = False) -> None:
         self._core = core
         self._ring_bytes = core.RING_HEADER_BYTES + _RING_BYTES
         self._worker_bytes = core.BARRIER_BYTES + 2 * self._ring_bytes
+        self._host_bytes = core.BARRIER_BYTES + core.MAILBOX_BYTES
         if create:
-            memory.resize(descriptor, core.BARRIER_BYTES + workers * self._worker_bytes)
+            memory.resize(descriptor, self._host_bytes + workers * self._worker_bytes)
         self._memory = memory.attach(descriptor)
         if create:
             memory.reserve(descriptor, self._memory, 0, len(self._memory))
         self.host_barrier: int = self._memory.ctypes.data
+        self.mailbox: int = self.host_barrier + core.BARRIER_BYTES
 
     def barrier(self, worker: int) -> int:
-        return int(self.host_barrier + self._core.BARRIER_BYTES + worker * self._worker_bytes)
+        return int(self.host_barrier + self._host_bytes + worker * self._worker_bytes)
 
     def channel(self, worker: int, front_end: bool, spin_ns: int, check: Callable[[], None]) -> Channel:
         """One end of a worker's rings, valid while this object lives."""

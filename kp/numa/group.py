@@ -30,8 +30,13 @@ _SPIN_NS = 2_000_000
 class Group:
     """The front end's side. Every worker runs `python -m MODULE`, which calls `Member.main`."""
 
-    def __init__(self, module: str, seats: Sequence[Seat]) -> None:
+    def __init__(self, module: str, seats: Sequence[Seat], crowded: bool = False) -> None:
+        """`crowded` says that other groups run on the same cores."""
         self.seats = seats
+        cpus = [cpu for seat in seats for cpu in seat.cpus]
+        self.spin_ns = (
+            0 if crowded or len(set(cpus)) < len(cpus) else _SPIN_NS
+        )  # a shared core has other work
         self.expect_progress = False  # whether a wait may end in a stall, or the workers may be reading disks
         self._core = isa.core()
         self._processes: list[subprocess.Popen[bytes]] = []
@@ -68,6 +73,11 @@ class Group:
             replies.append(reply)
         return replies
 
+    def hatch(self, spin_ns: int) -> Any:
+        """The courier's side of the mailbox, valid until `close`."""
+        assert self._control
+        return self._core.Hatch(self._control.mailbox, spin_ns, self._check_wait)
+
     def check_alive(self) -> None:
         for worker, process in enumerate(self._processes):
             if (code := process.poll()) is None:
@@ -98,13 +108,8 @@ class Group:
     def _start(self, module: str, worker: int) -> "subprocess.Popen[bytes]":
         seats = [(seat.node, seat.cpus) for seat in self.seats]
         return subprocess.Popen(
-            [sys.executable, "-P", "-m", module, json.dumps([worker, os.getpid(), self.descriptors, seats])],
-            env=os.environ
-            | {
-                "PYTHONPATH": os.pathsep.join(_import_path()),
-                "KP_ISA": isa.chosen(),
-                "OPENBLAS_NUM_THREADS": "1",
-            },
+            python_command(module, [worker, os.getpid(), self.descriptors, seats, self.spin_ns]),
+            env=os.environ | python_environment() | {"KP_ISA": isa.chosen()},
             pass_fds=self.descriptors,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
@@ -133,22 +138,25 @@ class Group:
         )
 
 
-def _import_path() -> list[str]:
-    """Where this process finds modules, without the working directory, which may be a checkpoint's."""
-    return [*(path for path in sys.path if path), os.path.dirname(os.path.dirname(isa.__file__))]
+def python_command(module: str, argument: Any) -> list[str]:
+    return [sys.executable, "-P", "-m", module, json.dumps(argument, separators=(",", ":"))]
+
+
+def python_environment() -> dict[str, str]:
+    """Finds this process's modules, but none in the working directory, which may be a checkpoint's."""
+    path = [*(path for path in sys.path if path), os.path.dirname(os.path.dirname(isa.__file__))]
+    return {"PYTHONPATH": os.pathsep.join(path), "OPENBLAS_NUM_THREADS": "1"}
 
 
 class Member:
     """A worker's side."""
 
     def __init__(self, argument: str) -> None:
-        self.worker, parent, descriptors, seats = json.loads(argument)
+        self.worker, parent, descriptors, seats, self.spin_ns = json.loads(argument)
         self.seats = [Seat(node, tuple(cpus)) for node, cpus in seats]
         os.sched_setaffinity(0, self.seats[self.worker].cpus)
         threading.Thread(target=_leave_with, args=(parent,), daemon=True).start()
         control, self.host_descriptor, *self.descriptors = descriptors
-        cpus = [cpu for seat in self.seats for cpu in seat.cpus]
-        self.spin_ns = _SPIN_NS if len(set(cpus)) == len(cpus) else 0  # a shared core has other work to do
         self.control = Control(isa.core(), control, len(seats))
         self.channel = self.control.channel(self.worker, False, self.spin_ns, lambda: None)
 

@@ -71,6 +71,22 @@ class Topology:
             tuple(Node(i, tuple(span), bytes_per_node, bytes_per_node) for i, span in enumerate(spans))
         )
 
+    def part(self, index: int, parts: int, with_cores: bool) -> "Topology":
+        """The share of one of several hosts that are really this machine: whole nodes if they divide."""
+        nodes, each = self.nodes, len(self.nodes) // parts
+        if with_cores and len(nodes) % parts == 0:
+            nodes = nodes[index * each : (index + 1) * each]
+        else:
+            nodes = tuple(
+                Node(n.id, _share(n.cores, index, parts) if with_cores else n.cores, *sizes)
+                for n in nodes
+                for sizes in [(n.available_bytes // parts, n.total_bytes // parts)]
+            )
+        quota, limit = (
+            total and max(total // parts, 1) for total in (self.cpu_quota, self.memory_limit_bytes)
+        )
+        return replace(self, nodes=nodes, cpu_quota=quota, memory_limit_bytes=limit)
+
     def seats(self, workers: int | None = None, threads: int | None = None) -> list[Seat]:
         """By default a worker a node and a thread a core, within the quota. threads is the host's total.
 

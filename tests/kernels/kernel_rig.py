@@ -51,7 +51,7 @@ class Machine:
 
     def crew(self, worker):
         own, shared = (self._barriers[index].ctypes.data for index in (worker, -1))
-        return Crew(self._cpus, own, shared, self._l2_bytes, 0)  # no spinning: threads outnumber cores
+        return Crew(self._cpus, own, shared, 0, self._l2_bytes, 0)  # no spinning: threads outnumber cores
 
 
 class Rig:

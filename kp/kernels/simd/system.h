@@ -10,6 +10,7 @@
 #define atomic_get(p) __atomic_load_n(p, __ATOMIC_ACQUIRE)
 #define atomic_set(p, value) __atomic_store_n(p, value, __ATOMIC_RELEASE)
 #define atomic_add(p, amount) __atomic_fetch_add(p, amount, __ATOMIC_SEQ_CST)
+#define atomic_count(p) __atomic_fetch_add(p, 1, __ATOMIC_RELAXED)
 #define atomic_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
 #define prefetch(p) __builtin_prefetch(p, 0, 2)
 #define prefetch_to_write(p) __builtin_prefetch(p, 1, 3)

@@ -1,0 +1,1 @@
+"""Several hosts: an MPI rank on each, and a front end outside the job that steers and watches them."""

@@ -1,0 +1,128 @@
+"""The front end's handle on several hosts: checks them, loads a model into them, and runs steps."""
+
+import logging
+import os
+import re
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from kp import isa
+from kp.checkpoint.config import Config
+from kp.cluster.identity import kp_digest
+from kp.cluster.overlap import Overlap
+from kp.cluster.ranks import START_SECONDS, Ranks
+from kp.engine.blueprint import Blueprint, Options
+from kp.engine.host import LOAD_TICKS, Question, Results, with_progress
+from kp.engine.spreading import Machine, first_fit, routers, spreads
+from kp.errors import KpError, WorkerError
+from kp.numa.topology import Topology
+from kp.plan import Spread
+from kp.program import Chunk, Company
+
+MOST_HOSTS = 1024
+_HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+
+
+def host_names(hosts: object) -> list[str]:
+    """A list, or names between commas. Equal names become neighbours."""
+    names = hosts.split(",") if isinstance(hosts, str) else hosts
+    if not isinstance(names, list | tuple) or not 0 < len(names) <= MOST_HOSTS:
+        raise KpError(f"hosts must be a list of 1 to {MOST_HOSTS:,} names, such as ['a', 'b'].")
+    for name in names:
+        if not isinstance(name, str) or not _HOST_NAME.fullmatch(name.strip()):
+            raise KpError(f"{name!r} is not a host; give names or IPv4 addresses, with commas between them.")
+    return [*Counter(name.strip() for name in names).elements()]
+
+
+class Cluster:
+    """Checks kp, MPI, memory and then the files on every host, before any of them loads."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        config: Config,
+        options: Options,
+        workers: int | None,
+        threads: int | None,
+        hosts: object,
+    ) -> None:
+        names, here = host_names(hosts), Topology.read()
+        next(spreads(config, options, [Machine(here, here.seats(workers, threads))]))  # refuses what it can
+        self._ranks = ranks = Ranks(names)
+        try:
+            chosen = self._instruction_set()
+            machines = ranks.call(
+                "join", len(names), chosen, workers, threads, START_SECONDS, deadline=START_SECONDS
+            )
+
+            def fit(spread: Spread) -> Spread:
+                ranks.call("fit", config, options, spread)
+                return spread
+
+            spread = first_fit(config, options, machines, fit)
+            folder = Path(model).expanduser()
+            self._compare(ranks.call("find", str(folder.absolute() if folder.is_dir() else model)))
+            ranks.send("load", [()] * len(names))
+            for tick in with_progress(LOAD_TICKS):
+                ranks.wait(lambda: min(pulse.progress for pulse in ranks.pulses) > tick)  # noqa: B023
+            tokens = ranks.receive()
+            smallest = tokens.index(min(tokens))
+            options = replace(options, cache_tokens=tokens[smallest])
+            topology, seats = machines[smallest]
+            self.blueprint = Blueprint(config, options, topology, seats, host=smallest, spread=spread)
+        except BaseException:
+            self.close()
+            raise
+        self.pages = [-(-count // self.blueprint.page_tokens) for count in tokens]
+        shares = (router.top_k / router.experts for router in routers(self.blueprint.whole).values())
+        self._overlap = Overlap(min(shares, default=1) / len(names))
+
+    def step(self, chunks: Sequence[Sequence[Chunk]]) -> list[Results]:
+        rows = [(sum(len(c.tokens) for c in own) // 4, sum(c.outputs for c in own)) for own in chunks]
+        tokens, start = sum(count for count, _ in rows), time.perf_counter()
+        company = Company(rows, self._overlap.choose(tokens))
+        self._ranks.send("step", ((own, company) for own in chunks))
+        results: list[Results] = self._ranks.receive()
+        self._overlap.record(tokens, company.early, time.perf_counter() - start)
+        return results
+
+    def ask(self, question: Question) -> list[Any]:
+        return self._ranks.call("ask", question)
+
+    def check_alive(self) -> None:
+        self._ranks.listen(0)
+
+    def kill(self) -> None:
+        self._ranks.interrupted = True
+
+    def close(self) -> None:
+        self._ranks.close()
+
+    def _instruction_set(self) -> str:
+        """The best that every host runs: rows travel in the form that it gives them."""
+        digests, offers = zip(*self._ranks.call("introduce"), strict=True)
+        ours = kp_digest()
+        for name, digest in zip(self._ranks.names, digests, strict=True):
+            if digest != ours:
+                raise WorkerError(f"host {name} has another kp than this machine; update and build it there.")
+        wanted = isa.chosen() if os.environ.get("KP_ISA") else None
+        common = [one for one in offers[0] if all(one in offer for offer in offers) and wanted in (None, one)]
+        if not common:
+            raise KpError(f"KP_ISA is {wanted!r}, which not every host runs; unset it.")
+        if not wanted and len({offer[0] for offer in offers}) > 1:
+            logging.getLogger("kp").warning("kp: the hosts' CPUs differ, so all of them use %s.", common[0])
+        return str(common[0])
+
+    def _compare(self, digests: list[dict[str, str]]) -> None:
+        usual = max(digests, key=digests.count)
+        for name, own in zip(self._ranks.names, digests, strict=True):
+            if differing := sorted({file for file, _ in own.items() ^ usual.items()}):
+                other = self._ranks.names[digests.index(usual)]
+                raise KpError(
+                    f"host {name} has another checkpoint than host {other}: {differing[0]} differs; "
+                    "copy it again."
+                )

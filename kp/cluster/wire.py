@@ -1,0 +1,44 @@
+"""What a front end and its ranks say over TCP, beside MPI. Both prove that they know the job's secret."""
+
+import os
+import socket
+import struct
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
+from typing import NamedTuple
+
+SECRET = "KP_JOB_SECRET"  # the variable that carries it
+BEAT_SECONDS = 0.5
+SILENCE_SECONDS = 10  # after which the other end counts as lost
+
+
+class Pulse(NamedTuple):
+    """A rank's heartbeat."""
+
+    progress: int  # ticks of the load, and then exchanges
+    awaited: tuple[int, ...]  # the hosts that its exchange in flight is waiting for
+
+
+class Notice(NamedTuple):
+    """A warning for the user."""
+
+    text: str
+
+
+class Broken(NamedTuple):
+    """An MPI call failed, most likely because another rank has died."""
+
+    cause: str
+
+
+def authenticated(link: socket.socket, secret: str, front_end: bool) -> Connection:
+    """No read or write on it blocks for longer than the silence allowed."""
+    link.settimeout(None)
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # The kernel acknowledges for a suspended process, so only a lost link or host runs into this.
+    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000)
+    for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO) if front_end else ():
+        link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENCE_SECONDS, 0))
+    connection = Connection(os.dup(link.fileno()))
+    for prove in (deliver_challenge, answer_challenge)[:: 1 if front_end else -1]:
+        prove(connection, secret.encode())
+    return connection
