@@ -17,9 +17,11 @@ from kp.cli.numa_test import numa_test
 from kp.cli.options import expand_groups
 from kp.cli.output import note
 from kp.cli.plan import plan
+from kp.cli.serve import serve
 from kp.errors import KpError
 
 COMMANDS: dict[str, Callable[..., None]] = {
+    "serve": serve,
     "generate": generate,
     "chat": chat,
     "convert": convert,

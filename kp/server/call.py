@@ -43,8 +43,12 @@ _UNSUPPORTED: Json = {
     **dict.fromkeys(("min_tokens", "mirostat", "n_probs", "top_a", "priority"), 0),
     **dict.fromkeys(("dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
     **dict.fromkeys(("length_penalty", "repeat_penalty", "typical_p", "tfs_z"), 1),
-    "top_n_sigma": -1, "add_generation_prompt": True, "background": False, "modalities": ["text"],
-    "truncation": "disabled", "verbosity": "medium",
+    "top_n_sigma": -1,
+    "add_generation_prompt": True,
+    "background": False,
+    "modalities": ["text"],
+    "truncation": "disabled",
+    "verbosity": "medium",
 }
 # What some protocols honour. The others refuse it, rather than take it for an unknown extra.
 _ELSEWHERE: Json = {
@@ -52,8 +56,12 @@ _ELSEWHERE: Json = {
     **dict.fromkeys(("tools", "response_format", "stop", "stop_sequences", "chat_template_kwargs")),
     **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens", "context_management")),
     **dict.fromkeys(("reasoning", "reasoning_effort", "thinking", "add_special_tokens")),
+    **dict.fromkeys(("text", "output_config", "output_format")),
     **dict.fromkeys(("echo", "logprobs", "top_logprobs", "return_token_ids"), False),
-    "n": 1, "best_of": 1,
+    "n": 1,
+    "best_of": 1,
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
 }
 
 

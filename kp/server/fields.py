@@ -106,4 +106,4 @@ class Fields:
 
 @functools.lru_cache(1024)
 def _log_unknown(name: str) -> None:
-    logging.getLogger("kp").warning("kp: ignoring the request field %r, which no supported API has.", name)
+    logging.getLogger("kp").warning("kp: ignoring the unknown request field %r.", name)

@@ -25,7 +25,10 @@ _NAMES = {
 # Options that a response repeats, with their defaults.
 _REPEATED: Json = {
     **dict.fromkeys(("instructions", "max_output_tokens", "previous_response_id", "reasoning")),
-    "tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "metadata": {},
+    "tools": [],
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "metadata": {},
     "text": {"format": {"type": "text"}},
 }
 
@@ -167,10 +170,18 @@ class ResponsesCall(BlocksCall):
     def _response(self, status: str) -> Json:
         params = self.requests[0].params
         return {
-            "id": self.id, "object": "response", "created_at": self.created, "model": self.model,
-            "status": status, "output": self._items, "usage": None, "error": None,
+            "id": self.id,
+            "object": "response",
+            "created_at": self.created,
+            "model": self.model,
+            "status": status,
+            "output": self._items,
+            "usage": None,
+            "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
-            "temperature": params.temperature, "top_p": params.top_p, "store": self._store,
+            "temperature": params.temperature,
+            "top_p": params.top_p,
+            "store": self._store,
             **self._repeated,
         }
 
