@@ -4,7 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from threading import Lock
@@ -17,8 +17,9 @@ from kp.checkpoint.formats import DTYPES
 from kp.checkpoint.tensors import Checkpoint
 
 PARTIAL = ".partial"  # ends a file's name until it is whole and on the disk
-FILE_BYTES = 4 << 30  # the most that an interruption loses is two of these
+FILE_BYTES = 4 << 30  # what an interruption may lose
 _COPY_BYTES = 4 << 20
+_FLUSH_JOBS = 32
 _LINE_BYTES = 64
 
 Write = Callable[[str, int, NDArray[Any]], None]  # an entry's name, an offset in its bytes, and values
@@ -103,7 +104,7 @@ def lay_out(output: Output) -> list[File]:
 
 
 def write_files(folder: Path, files: Sequence[File], threads: int, progress: Callable[[int], None]) -> None:
-    """One at a time on all the threads, while the last one is flushed. `progress` gets the bytes so far."""
+    """One at a time, on all the threads. `progress` gets the bytes so far."""
     lock, done_bytes = Lock(), 0
 
     def count(size_bytes: int) -> None:
@@ -112,15 +113,9 @@ def write_files(folder: Path, files: Sequence[File], threads: int, progress: Cal
             done_bytes += size_bytes
             progress(done_bytes)
 
-    with ThreadPoolExecutor(1) as flusher:
-        flushing: list[Future[None]] = []
-        for file in files:
-            _fill(folder / (file.name + PARTIAL), file, threads, count)
-            if flushing:
-                flushing.pop().result()
-            flushing.append(flusher.submit(publish, folder / file.name))
-        for future in flushing:
-            future.result()
+    for file in files:
+        _fill(folder / (file.name + PARTIAL), file, threads, count)
+        publish(folder / file.name)
 
 
 def publish(path: Path) -> None:
@@ -150,6 +145,13 @@ def _fill(path: Path, file: File, threads: int, count: Callable[[int], None]) ->
     def write(name: str, offset: int, values: NDArray[Any]) -> None:
         put(values.reshape(-1).view(np.uint8).data, len(header) + starts[name] + offset)
 
-    with path.open("wb", buffering=0) as out, ThreadPoolExecutor(threads) as pool:
+    jobs = (job for item in file.items for job in item.jobs())
+    with path.open("wb", buffering=0) as out:
         put(memoryview(header), 0)
-        list(pool.map(lambda job: job(write), (job for item in file.items for job in item.jobs())))
+        pool = ThreadPoolExecutor(threads)
+        try:
+            for index, _ in enumerate(pool.map(lambda job: job(write), jobs), 1):
+                if index % _FLUSH_JOBS == 0:  # so that the disk works while the threads do
+                    os.fsync(out.fileno())
+        finally:
+            pool.shutdown(cancel_futures=True)
