@@ -142,3 +142,13 @@ def test_rotated_weights_are_refused_though_their_tensors_look_readable(tmp_path
     declared = DECLARED["w4a16"] | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}}
     with refused("transform_config"):
         opened(tmp_path, PACKED, {"quantization_config": declared})
+
+
+def test_malformed_sizes_are_not_taken_for_the_usual_ones(tmp_path):
+    for key, declared in [
+        ("weight_block_size", {"weight_block_size": ["64", "64"]}),
+        ("weight_block_size", {"weight_block_size": 64}),
+        ("group_size", compressed("pack-quantized", W4 | {"group_size": 0})),
+    ]:
+        with refused(f"{key} is .* positive whole"):
+            opened(tmp_path, PACKED, {"quantization_config": declared})

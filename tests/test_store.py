@@ -17,17 +17,18 @@ from kp.convert import convert
 from kp.cpu import load
 from kp.engine.blueprint import Blueprint, Options
 from kp.numa.topology import Topology
+from kp.plan import Copy, Spread
 
 # Written by `kp convert` in version 1 of the format, from models of tiny.write. They are never written again.
 # Beside each, logits.npy has transformers' logits for the tokens 0 to 11, from the original model.
 OLD_STORES = [Path(__file__).parent / "data" / name for name in ("store-v1", "store-v1-tied")]
 
 
-def loaded_bytes(folder, weights, workers, placement):
+def loaded_bytes(folder, weights, workers, placement, spread=None):
     """All that the workers of a host take from a model's files."""
     topology, checkpoint = Topology.described(workers, 1, 1 << 30), Checkpoint(folder)
     options = Options(weights, placement=placement, cache_tokens=64)
-    blueprint = Blueprint(Config.load(folder), options, topology, topology.seats(), "fp32")
+    blueprint = Blueprint(Config.load(folder), options, topology, topology.seats(), "fp32", spread=spread)
     load.check_tensors(checkpoint, blueprint.whole)
     for layout in blueprint.layouts:
         segments = [np.zeros(size, np.uint8) for size in layout.place_caches(0)[1]]
@@ -48,6 +49,13 @@ def check_same_bytes(source, store, weights, plans):
 def test_every_family_loads_the_same_bytes_under_any_plan(checkpoint, tmp_path, name):
     convert(checkpoint(name), tmp_path)
     check_same_bytes(checkpoint(name), tmp_path, "int8", [(1, "auto"), (2, "whole"), (5, "sliced")])
+
+
+def test_so_does_a_host_of_a_cluster_with_copies_of_experts(checkpoint, tmp_path):
+    copies = sorted([*(Copy(e, e % 2, e % 3) for e in range(12)), Copy(2, 0, 0), Copy(5, 0, 1)])
+    spread = Spread(((1, 1, 1),) * 2, {f"model.layers.{n}.mlp.gate.weight": tuple(copies) for n in (1, 2)})
+    convert(checkpoint("deepseek"), tmp_path)
+    check_same_bytes(checkpoint("deepseek"), tmp_path, "int8", [(3, "whole", spread), (3, "sliced", spread)])
 
 
 @pytest.mark.parametrize(

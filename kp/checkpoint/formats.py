@@ -26,7 +26,7 @@ DTYPES: dict[str, np.dtype[Any]] = {
 }
 FLOATS: dict[str, Stored] = {"F32": "fp32", "F16": "fp16", "BF16": "bf16"}
 _SCALE_DTYPES = (*FLOATS, "F64", "F8_E8M0")
-_USUAL_BLOCK, _USUAL_GROUP = (128, 128), 32
+_USUAL_BLOCK, _USUAL_GROUP = [128, 128], 32
 
 # What may follow a weight's name, in the names of the tensors that make it up.
 _PARTS = ("_packed", "_scale", "_scale_inv", "_shape")
@@ -59,11 +59,18 @@ class Detector:
         self._entries, self._read_integers = entries, read_integers
         declared = _declaration(config)
         _refuse_transforms(declared)
-        block = declared.get("weight_block_size")
-        given = isinstance(block, list) and len(block) == 2 and all(map(_is_size, block))
-        self._block: tuple[int, int] = tuple(declared["weight_block_size"]) if given else _USUAL_BLOCK
-        groups = (scheme.get("group_size") for _, scheme in _weight_schemes(declared))
-        self._groups: list[Any] = [*filter(_is_size, groups)] or [_USUAL_GROUP]
+        block = declared.get("weight_block_size") or _USUAL_BLOCK
+        if not (isinstance(block, list) and len(block) == 2 and all(map(_is_size, block))):
+            raise KpError(
+                f"weight_block_size is {block!r} in config.json; set it to two positive whole numbers."
+            )
+        self._block: tuple[int, int] = block[0], block[1]
+        groups: list[Any] = [scheme.get("group_size") for _, scheme in _weight_schemes(declared)]
+        self._groups = [group for group in groups if group not in (None, -1)] or [_USUAL_GROUP]  # -1: a row
+        if not all(map(_is_size, self._groups)):
+            raise KpError(
+                f"group_size is {self._groups} in config.json; set each to a positive whole number."
+            )
 
     def holds(self, name: str) -> bool:
         """True also for a weight in an unreadable format, so that an optional one is not skipped."""
