@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from dataclasses import astuple, replace
 from functools import partial
-from numbers import Integral
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypedDict, Unpack
@@ -25,14 +24,14 @@ from kp.engine.loop import Engine, Hosts
 from kp.engine.sequence import Scoring
 from kp.engine.spreading import routers_of
 from kp.engine.stats import ExpertLoad, Stats
-from kp.errors import ContextError, KpError
+from kp.errors import KpError
+from kp.prepare import Preparer
 from kp.program import Format
 from kp.reply import Reply
-from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, SamplingParams, check_number
+from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, SamplingParams
+from kp.text.messages import check as check_messages
 from kp.text.tokenizer import Tokenizer
-
-# No token is this long on average, so a longer text is refused without tokenizing it.
-_MOST_CHARACTERS_PER_TOKEN = 128
+from kp.text.tools import Tools
 
 
 class ChatOptions(TypedDict, total=False):
@@ -76,10 +75,7 @@ class LLM:
             SamplingParams().with_defaults(self._config.generation)
         except KpError as error:
             raise KpError(f"in {folder / 'generation_config.json'}, {error}") from None
-        self._tokenizer = Tokenizer.load(folder)
-        self._end_tokens = self._config.eos_token_ids
-        if self._tokenizer and self._tokenizer.eos_token_id is not None:
-            self._end_tokens |= {self._tokenizer.eos_token_id}
+        tokenizer = Tokenizer.load(folder)
         if not Path(model).expanduser().is_dir():  # in a folder, converters often leave a stale declaration
             refuse_declared_format(self._config.values)
         options = replace(options, weights=stored_weights(folder, weights))
@@ -97,6 +93,7 @@ class LLM:
         self._close = weakref.finalize(self, self._engine.close, record_load)
         self.vocab_size = self.host.blueprint.vocab_size
         self.max_context = self.host.blueprint.max_context
+        self._preparer = Preparer(self._config, tokenizer, self.host.blueprint)
 
     def __enter__(self) -> Self:
         return self
@@ -110,9 +107,7 @@ class LLM:
 
     @property
     def tokenizer(self) -> Tokenizer:
-        if self._tokenizer is None:
-            raise KpError("this model has no tokenizer.json; add that file, or give token ids.")
-        return self._tokenizer
+        return self._preparer.require_tokenizer()
 
     def prepare(
         self,
@@ -125,12 +120,12 @@ class LLM:
         template_options: Mapping[str, Any] | None = None,
     ) -> Request:
         """Check, render and tokenize a raw text, token ids or a conversation. Nothing starts."""
-        params = self._complete(params)
-        if tools or params.json_schema is not None or params.regex is not None:
-            raise KpError("tools, json_schema and regex are not supported; leave them out.")
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            prompt = self.tokenizer.encode_chat(prompt, **template_options or {})
-        return Request(self._tokens(prompt, "the prompt", room=params.max_tokens != 0), params)
+        offered = Tools.check(tools, tool_choice, parallel_tool_calls)
+        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            return self._preparer.conversation(prompt, params, offered, template_options)
+        if offered or template_options:
+            raise KpError("tools and template_options need the chat template; give a list of messages.")
+        return self._preparer.raw([prompt], params)[0]
 
     def submit(
         self,
@@ -143,12 +138,12 @@ class LLM:
 
         It ends with a piece that has a completion, or with `on_error`, or if cancelled perhaps with neither.
         """
-        reply = self._reply(request, on_piece, on_error, stream)
+        sequence = Reply(self._preparer, request, on_piece, on_error, stream).sequence
         try:
-            self._engine.submit([reply.sequence])
+            self._engine.submit([sequence])
         except Exception as error:  # the engine has ended, and has no thread to say so on
             on_error(error)
-        return reply
+        return sequence
 
     def generate(
         self, prompts: str | Iterable[Prompt], params: SamplingParams | None = None
@@ -158,20 +153,13 @@ class LLM:
             raise KpError(
                 f"prompts is {type(prompts).__name__}; give a list of texts or of lists of token ids."
             )
-        params = self._complete(params)
-        prompts = [prompts] if isinstance(prompts, str) else list(prompts)
-        names = [f"prompt {index}" for index in range(len(prompts))] if len(prompts) != 1 else ["the prompt"]
-        room = params.max_tokens != 0
-        return self._run(
-            [Request(self._tokens(*pair, room), params) for pair in zip(prompts, names, strict=True)]
-        )
+        return self._run(self._preparer.raw([prompts] if isinstance(prompts, str) else list(prompts), params))
 
     def chat(
         self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
     ) -> Completion:
         """Answer a conversation, through the model's chat template."""
-        if isinstance(messages, str) or not messages:
-            self.tokenizer.encode_chat(messages)
+        check_messages(messages)  # `prepare` would take a text as a raw prompt
         return self._run([self.prepare(messages, params, **options)])[0]
 
     def stream(
@@ -184,13 +172,13 @@ class LLM:
         """[tokens, vocabulary], through the kernels that generate."""
         ends: SimpleQueue[None] = SimpleQueue()
         sequence = Scoring(
-            self._tokens(token_ids, "the prompt", room=0), self.vocab_size, lambda: ends.put(None)
+            self._preparer.tokens(token_ids, "the prompt", room=0), self.vocab_size, lambda: ends.put(None)
         )
         try:
             self._engine.submit([sequence])
             ends.get()
         finally:  # as on Ctrl-C
-            sequence.cancelled = True
+            sequence.cancel()
         if sequence.error:
             raise sequence.error
         return sequence.logits
@@ -220,64 +208,6 @@ class LLM:
         load = cost.Load(batch, context, new_tokens, self.host.blueprint.design.spread.hosts)
         return cost.ceiling(self.host.blueprint.whole_layout, limits, load)
 
-    def _complete(self, params: SamplingParams | None) -> SamplingParams:
-        if not isinstance(params, SamplingParams | None):
-            raise KpError(f"params is {type(params).__name__}; give a SamplingParams.")
-        params = (params or SamplingParams()).with_defaults(self._config.generation)
-        for name in ("logit_bias", "stop_token_ids"):
-            for token in getattr(params, name) or ():
-                check_number(f"a token id in {name}", token, Integral, 0, self.vocab_size - 1)
-        if sum(bias < -1e30 for bias in (params.logit_bias or {}).values()) == self.vocab_size:
-            raise KpError("logit_bias forbids every token; allow at least one.")
-        if params.stop_strings:
-            _ = self.tokenizer
-        return params
-
-    def _tokens(self, prompt: Prompt, name: str, room: int) -> tuple[int, ...]:
-        """Checked token ids that leave this much room in the context."""
-        if isinstance(prompt, str):
-            if len(prompt) > self.max_context * _MOST_CHARACTERS_PER_TOKEN:
-                raise self._too_long(name, f"{len(prompt):,} characters")
-            prompt = self.tokenizer.encode(prompt)
-        if isinstance(prompt, bytes | Mapping | Set) or not hasattr(prompt, "__len__"):
-            raise KpError(
-                f"{name} is {type(prompt).__name__}; give a text or a list of token ids, in a list."
-            )
-        if not len(prompt):
-            raise KpError(f"{name} is empty; give at least one token.")
-        if len(prompt) + room > self.max_context:
-            raise self._too_long(name, f"{len(prompt):,} tokens")
-        tokens: list[Any] = prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
-        for token in tokens:
-            if type(token) is not int or not 0 <= token < self.vocab_size:
-                check_number(f"a token id in {name}", token, Integral, 0, self.vocab_size - 1)
-        return tuple(tokens)
-
-    def _too_long(self, name: str, size: str) -> ContextError:
-        longest = self._config.size("max_position_embeddings")
-        blueprint = self.host.blueprint
-        option = (
-            "max_context" if self.max_context < blueprint.cache_tokens else "cache_tokens and max_context"
-        )
-        remedy = f", or raise {option} up to {longest:,}" if self.max_context < longest else ""
-        return ContextError(
-            f"{name} has {size}, and the context holds {self.max_context:,} tokens with the answer; "
-            f"shorten it{remedy}."
-        )
-
-    def _reply(
-        self,
-        request: Request,
-        on_piece: Callable[[Piece], object],
-        on_error: Callable[[BaseException], object],
-        stream: bool,
-    ) -> Reply:
-        params = request.params
-        ending = frozenset(params.stop_token_ids or ()) | (
-            frozenset() if params.ignore_eos else self._end_tokens
-        )
-        return Reply(request, self._tokenizer, ending, self.max_context, on_piece, on_error, stream)
-
     def _run(self, requests: Sequence[Request]) -> list[Completion]:
         """Start them in one step, and wait for all."""
         ends: SimpleQueue[tuple[int, Piece | BaseException]] = SimpleQueue()
@@ -285,13 +215,16 @@ class LLM:
         def end(index: int, result: Piece | BaseException) -> None:
             ends.put((index, result))
 
-        replies = [self._reply(r, partial(end, i), partial(end, i), False) for i, r in enumerate(requests)]
+        sequences = [
+            Reply(self._preparer, request, partial(end, index), partial(end, index), stream=False).sequence
+            for index, request in enumerate(requests)
+        ]
         try:
-            self._engine.submit([reply.sequence for reply in replies])
-            results = dict(ends.get() for _ in replies)
+            self._engine.submit(sequences)
+            results = dict(ends.get() for _ in sequences)
         finally:  # as on Ctrl-C
-            for reply in replies:
-                reply.cancel()
+            for sequence in sequences:
+                sequence.cancel()
         return [done for index in sorted(results) if (done := _or_raise(results[index]).completion)]
 
     def _pieces(self, request: Request) -> Generator[Piece, None, None]:

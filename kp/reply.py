@@ -2,75 +2,133 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 
 from kp.engine.sequence import Generation
-from kp.request import Completion, Piece, Request
+from kp.errors import KpError
+from kp.prepare import Preparer
+from kp.request import Completion, FinishReason, Piece, Request
+from kp.text.parser import Parser, join_deltas
 from kp.text.stream import TextStream
 from kp.text.tokenizer import Tokenizer
 
 
 class Reply:
-    """Runs on the engine's thread, and lets no exception reach it."""
+    """Runs on the engine's thread, and lets no exception reach it. Streamed or not, the work is the same."""
 
     def __init__(
         self,
+        model: Preparer,
         request: Request,
-        tokenizer: Tokenizer | None,
-        end_tokens: frozenset[int],
-        max_context: int,
         on_piece: Callable[[Piece], object],
         on_error: Callable[[BaseException], object],
         stream: bool,
     ) -> None:
+        if not isinstance(request, Request) or request.checked_for != model.limits:
+            raise KpError("this request was not made for this LLM; make one with its `prepare`.")
         params = request.params
-        self._text = tokenizer and TextStream(tokenizer, params.stop_strings, params.skip_special_tokens)
-        self._end_tokens = end_tokens
         self._on_piece, self._on_error, self._stream = on_piece, on_error, stream
-        self._said: list[str] = []
-        self._sent = 0  # tokens that pieces have carried
+        self._ends = frozenset(params.stop_token_ids or ()) | (
+            set() if params.ignore_eos else model.end_tokens
+        )
+        self._text = model.tokenizer and _text_stream(model.tokenizer, request)
+        self._parser = Parser(request.syntax, params.stop_strings)
+        self._grammar = grammar = request.grammar and request.grammar.copy()
+        self._reasoning_tokens = 0
+        self._sent = 0, 0, 0, 0  # how many tokens, and items of the parser's three lists, pieces have carried
         self._error: BaseException | None = None
+<<<<<<< HEAD
         self.sequence = Generation(request.token_ids, params, end_tokens, max_context, self._push, self._end)
         self.sequence.watched = stream
 
     def cancel(self) -> None:
         self.sequence.cancelled = True
+=======
+        mask = (lambda: grammar.mask) if grammar else None
+        self.sequence = Generation(
+            request.token_ids, params, self._ends, model.max_context, self._push, self._end, mask
+        )
+>>>>>>> 9b9a4b5 (Read reasoning and tool calls, and enforce schemas, patterns and tool choice)
 
     def _push(self, token: int) -> bool:
-        if token in self._end_tokens:
+        """True if the answer is over."""
+        parser, sequence = self._parser, self.sequence
+        if token in self._ends:
             return True
         try:
-            text = self._text.push(token) if self._text else ""
-            self._said.append(text)
-            if self._stream and (text or not self._text):
-                self._on_piece(self._piece(text, None))
+            was_thinking = parser.thinking
+            parser.push(self._text.push(token) if self._text else "")
+            if was_thinking or parser.thinking:
+                self._reasoning_tokens = len(sequence.tokens) - sequence.prompt_length
+            if self._stream and not sequence.cancelled and (self._has_news() or not self._text):
+                self._on_piece(self._piece(None))
+            return parser.done or bool(self._grammar and self._grammar.advance(token))
         except BaseException as error:
             self._error = error
-        return bool(self._error or (self._text and self._text.stopped))
+            return True
 
     def _end(self) -> None:
-        sequence = self.sequence
+        sequence, last = self.sequence, None
         try:
-            if error := self._error or sequence.error:
-                self._on_error(error)
-            elif not sequence.cancelled:
-                rest = self._text.flush() if self._text else ""
-                stop = self._text.stopped if self._text else None
-                completion = Completion(
-                    "".join(self._said) + rest,
-                    sequence.output,
-                    "stop" if stop else sequence.finish_reason,
-                    sequence.logprobs,
-                    sequence.usage,
-                    stop_string=stop,
-                    prompt_logprobs=sequence.prompt_logprobs,
-                )
-                self._on_piece(self._piece(rest if self._stream else completion.text, completion))
-        except BaseException:
+            if not (self._error or sequence.error or sequence.cancelled):
+                last = self._piece(self._completion())
+        except BaseException as error:
+            self._error = error
+        try:
+            if last:
+                self._on_piece(last)
+            elif failure := self._error or sequence.error:
+                self._on_error(failure)
+        except BaseException:  # the caller has been told of the end, and must not be told twice
             logging.getLogger("kp").exception("kp: a request's last callback raised")
+        del self.sequence  # the two refer to each other, and a grammar is too large to await the collector
 
-    def _piece(self, text: str, completion: Completion | None) -> Piece:
-        sequence, start = self.sequence, self._sent
-        tokens = sequence.tokens[sequence.prompt_length + start :].tolist()
-        self._sent += len(tokens)
-        logprobs = None if sequence.logprobs is None else sequence.logprobs[start:]
-        return Piece(text, completion, token_ids=tokens, logprobs=logprobs)
+    def _has_news(self) -> bool:
+        parser = self._parser
+        return self._sent[1:] != (len(parser.text), len(parser.reasoning), len(parser.deltas))
+
+    def _piece(self, completion: Completion | None) -> Piece:
+        parser, sequence = self._parser, self.sequence
+        tokens, texts, thoughts, deltas = self._sent
+        new = sequence.tokens[sequence.prompt_length + tokens :].tolist()
+        self._sent = tokens + len(new), len(parser.text), len(parser.reasoning), len(parser.deltas)
+        return Piece(
+            "".join(parser.text[texts:]),
+            completion,
+            "".join(parser.reasoning[thoughts:]),
+            join_deltas(parser.deltas[deltas:]),
+            new,
+            None if sequence.logprobs is None else sequence.logprobs[tokens:],
+        )
+
+    def _completion(self) -> Completion:
+        parser, sequence = self._parser, self.sequence
+        parser.push(self._text.flush() if self._text else "", last=True)
+        calls = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in join_deltas(parser.deltas)
+        ]
+        reason: FinishReason = "tool_calls" if calls else "stop"
+        if parser.cut or (sequence.finish_reason == "length" and not parser.stop_string):
+            reason = "length"
+        return Completion(
+            "".join(parser.text),
+            sequence.output,
+            reason,
+            sequence.logprobs,
+            replace(sequence.usage, reasoning_tokens=self._reasoning_tokens),
+            "".join(parser.reasoning) or None,
+            calls,
+            parser.stop_string,
+            sequence.prompt_logprobs,
+        )
+
+
+def _text_stream(tokenizer: Tokenizer, request: Request) -> TextStream:
+    """Special tokens are left out as asked, but for the markers that a parser or a grammar reads."""
+    hidden = tokenizer.special if request.params.skip_special_tokens else frozenset()
+    if request.syntax.tools or request.grammar:
+        hidden -= tokenizer.chat.markers
+    elif request.syntax.reasoning:
+        hidden -= tokenizer.chat.think_markers
+    return TextStream(tokenizer, hidden, trim=not request.grammar)

@@ -1,15 +1,23 @@
 """What a caller asks for, and what comes back."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from kp.errors import KpError
 
+if TYPE_CHECKING:
+    from kp.text.grammar import Grammar
+    from kp.text.parser import Syntax
+
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024
+MAX_REGEX = 1 << 16
+
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 FinishReason = Literal["stop", "length", "tool_calls"]
 Messages = Sequence[Mapping[str, Any]]
@@ -83,12 +91,16 @@ class SamplingParams:
         bias = {} if self.logit_bias is None else self.logit_bias
         if not isinstance(bias, Mapping) or len(bias) > MAX_LOGIT_BIAS:
             raise KpError(f"logit_bias must map at most {MAX_LOGIT_BIAS} token ids to numbers.")
+        if self.logit_bias is not None:  # the kernels trust what is checked, so it must not change later
+            object.__setattr__(self, "logit_bias", dict(bias))
         for token, value in bias.items():
             check_number(f"logit_bias[{token!r}]", value, Real, -math.inf, 1e6)
         if not isinstance(self.json_schema, Mapping | None):
             raise KpError(f"json_schema is {type(self.json_schema).__name__}; give the schema as a dict.")
         if not isinstance(self.regex, str | None):
             raise KpError(f"regex is {type(self.regex).__name__}; give the pattern as a string.")
+        if self.regex is not None and (len(self.regex) > MAX_REGEX or _SURROGATE.search(self.regex)):
+            raise KpError(f"regex is not usable; give valid Unicode of at most {MAX_REGEX:,} characters.")
         if self.json_schema is not None and self.regex is not None:
             raise KpError("json_schema and regex are both set; give one of them.")
 
@@ -115,6 +127,10 @@ class Request:
 
     token_ids: tuple[int, ...]
     params: SamplingParams  # with the model's defaults filled in
+    # The rest is the LLM's own.
+    syntax: "Syntax" = field(repr=False)
+    grammar: "Grammar | None" = field(repr=False)
+    checked_for: tuple[int, int] = field(repr=False)  # a vocabulary's size, and a context's
 
     def with_seed(self, seed: int | None) -> "Request":
         return replace(self, params=replace(self.params, seed=seed))

@@ -1,6 +1,7 @@
 """How the library behaves: ending, streaming, threads, lifetime, and bad input."""
 
 import gc
+import json
 import os
 import re
 import shutil
@@ -12,8 +13,9 @@ from queue import SimpleQueue
 import numpy as np
 import pytest
 import tiny
+from scripted import parsed, tool, write_tokenizer
 
-from kp import LLM, KpError, SamplingParams
+from kp import LLM, ContextError, KpError, SamplingParams
 from kp.checkpoint.config import Config
 from kp.engine.host import Host
 
@@ -59,6 +61,8 @@ def test_a_real_model_answers_and_ends_its_turn():
     with LLM(tiny.SMOL, max_context=256, cache_tokens=256) as llm:
         question = [{"role": "user", "content": "What is the capital of France?"}]
         answer = llm.chat(question, SamplingParams(max_tokens=100, temperature=0))
+        params = SamplingParams(temperature=0, regex="The capital of France is (Lyon|Paris|Rome)")
+        assert llm.chat(question, params).text == "The capital of France is Paris"
     assert "Paris" in answer.text and "<|" not in answer.text
     assert answer.finish_reason == "stop"
 
@@ -137,6 +141,88 @@ def test_a_stream_joins_to_the_chat(llm, seed):
     assert "".join(piece.text for piece in [*pieces, last]) == completion.text
     assert last.completion == completion
     assert all(piece.text and not piece.completion for piece in pieces)
+
+
+def submitted(llm, request, on_piece=lambda piece: None, stream=True):
+    """All that a request's callbacks get, the last being its completion or its error."""
+    events = SimpleQueue()
+    llm.submit(request, lambda piece: (on_piece(piece), events.put(piece)), events.put, stream)
+    seen = [events.get(timeout=30)]
+    while not (isinstance(seen[-1], Exception) or seen[-1].completion):
+        seen.append(events.get(timeout=30))
+    return seen
+
+
+def test_a_request_runs_many_times_and_its_pieces_join_to_its_completion(llm):
+    request = llm.prepare(CHAT, tiny.params(30))
+    assert llm.tokenizer.decode(request.token_ids) == "user: Hello 中文\nassistant:"
+    [whole], pieces = submitted(llm, request, stream=False), submitted(llm, request)
+    assert pieces[-1].completion == whole.completion and len(pieces) > 1
+    for name in ("token_ids", "logprobs"):
+        joined = [item for piece in pieces for item in getattr(piece, name)]
+        assert joined == getattr(whole, name) == getattr(whole.completion, name)
+    assert submitted(llm, request.with_seed(2))[-1].completion.token_ids != whole.token_ids
+
+
+def test_a_callback_that_raises_fails_its_own_request_alone(llm, caplog):
+    request = llm.prepare(CHAT, letters(llm, 30))
+    other = llm.stream(CHAT, letters(llm, 30))
+    first = next(other)
+    [error] = submitted(llm, request, lambda piece: 1 / 0)
+    assert isinstance(error, ZeroDivisionError)
+    llm.submit(request, lambda piece: 1 / 0, pytest.fail, stream=False)
+    assert first.text + "".join(piece.text for piece in other) == llm.chat(CHAT, request.params).text
+    assert "ZeroDivisionError" in caplog.text
+
+
+def test_a_request_cannot_reach_the_kernels_unchecked(llm, model):
+    bias = {1: 100}
+    request = llm.prepare(PROMPT, tiny.params(2, logit_bias=bias))
+    bias[10**9] = 1
+    assert submitted(llm, request)[-1].completion.token_ids == [1, 1]
+    with LLM(model, max_context=8) as small:
+        with refused("not made for this LLM"):
+            submitted(small, request)
+        with pytest.raises(ContextError, match=r"10 tokens.* 8 tokens"):
+            small.prepare(PROMPT)
+
+
+@pytest.mark.parametrize(("length", "max_tokens"), [(1, 0), (2, 1), (129, 3), (300, 0), (CONTEXT, 0)])
+def test_prompt_logprobs_are_those_of_the_logits(llm, length, max_tokens):
+    prompt = tiny.prompt(length)
+    logits = llm.logits(prompt).astype(np.float64)  # this also fills the prefix cache
+    exact = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+    params = tiny.params(max_tokens, prompt_logprobs=2, repetition_penalty=1.5)
+    [scored] = llm.generate([prompt], params)
+    first, *steps = scored.prompt_logprobs
+    assert first is None and [step.token_id for step in steps] == prompt[1:]
+    for step, row in zip(steps, exact, strict=False):
+        assert list(step.top) == np.argsort(-row)[:2].tolist()
+        assert abs(step.logprob - row[step.token_id]) < 1e-5  # a few fp32 roundings of numbers below 16
+    assert (len(scored.token_ids), scored.finish_reason) == (max_tokens, "length")
+    if max_tokens:
+        assert scored.logprobs == llm.generate([prompt], replace(params, prompt_logprobs=None))[0].logprobs
+
+
+def test_grammars_hold_in_a_batch_across_workers_and_pre_emption(copy):
+    schema = {"properties": {"on": {"type": "boolean"}}, "required": ["on"], "additionalProperties": False}
+    with LLM(write_tokenizer(copy, "KIMI", "</think>"), workers=2, cache_tokens=256) as llm:
+        params = SamplingParams(regex="[a-c]{90}!", seed=1, prompt_logprobs=0)
+        prompts = [tiny.prompt(50, seed) for seed in range(4)]
+        together = llm.generate(prompts, params)
+        assert all(re.fullmatch("[a-c]{90}!", answer.text) for answer in together)
+        assert together == [llm.generate([prompt], params)[0] for prompt in prompts]
+        assert set(
+            json.loads(llm.chat(CHAT, SamplingParams(json_schema=schema | {"type": "object"})).text)
+        ) == {"on"}
+        with refused("logit_bias forbids every token"):
+            llm.chat(CHAT, SamplingParams(regex="a", logit_bias={llm.tokenizer.encode("a")[0]: -np.inf}))
+    with LLM(copy) as llm:
+        tools = [tool("set", schema)]
+        answer = llm.chat(CHAT, tools=tools, tool_choice="required", parallel_tool_calls=False)
+        assert parsed(answer) in ([("set", {"on": True})], [("set", {"on": False})])
+        with refused("need the chat template"):
+            llm.stream("text", tools=tools)
 
 
 @pytest.fixture

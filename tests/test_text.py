@@ -1,33 +1,38 @@
 """Tokenizers and templates against transformers, and streaming against decoding all at once."""
 
+import base64
 import json
 import random
-from pathlib import Path
 
 import pytest
 import tokenizers
+from scripted import Scripted
 from tokenizers import decoders, normalizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from kp import SamplingParams
 from kp.checkpoint.hub import locate
 from kp.errors import KpError
+from kp.text.chat import Chat
+from kp.text.filters import UntilStop
 from kp.text.stream import TextStream
 from kp.text.template import ChatTemplate
 from kp.text.tokenizer import Tokenizer
 
-DATA = Path(__file__).parents[2] / "shared/data"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TEXTS = ["Hello, world", "  two  spaces , it 's\n\n", "中文 😀 naïve 👩‍👩‍👧", "a \ufffd b", ""]
 USER = {"role": "user", "content": "Is 1 < 2? 中文"}
 CHAT = [{"role": "system", "content": "Be brief."}, USER, {"role": "assistant", "content": " Yes. "}, USER]
-CALL = {"type": "function", "function": {"name": "add", "arguments": '{"a": 1}'}}
-TOOL_CHAT = [
-    USER,
-    {"role": "assistant", "content": None, "tool_calls": [CALL]},
-    {"role": "tool", "content": "2"},
-]
 ECHO = "{% for m in messages %}{{ m.role + ':' + m.content }};{% endfor %}"
+
+
+def encode_chat(tokenizer, messages):
+    return tokenizer.encode(tokenizer.chat.render(messages), add_special_tokens=False)
+
+
+def render(source, messages, **options):
+    return Chat(ChatTemplate(source, {}), {}).render(messages, options=options)
 
 
 @pytest.fixture(scope="module")
@@ -89,20 +94,20 @@ def test_encoding_and_decoding_match_transformers(tokenizer, oracle):
 @pytest.mark.parametrize("messages", [[USER], CHAT])
 def test_chat_matches_transformers(tokenizer, oracle, messages):
     expected = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
-    assert tokenizer.encode_chat(messages) == expected
+    assert encode_chat(tokenizer, messages) == expected
 
 
 def test_there_is_never_a_second_bos(pieces):
     tokenizer = Tokenizer.load(pieces)
     assert tokenizer.encode("<s>ab") == tokenizer.encode("ab")
-    assert tokenizer.encode("ab").count(0) == tokenizer.encode_chat([USER]).count(0) == 1
+    assert tokenizer.encode("ab").count(0) == encode_chat(tokenizer, [USER]).count(0) == 1
 
 
 def test_lone_surrogates_are_refused(tokenizer):
     with pytest.raises(KpError, match=r"U\+D83D"):
         tokenizer.encode("a\ud83d")
     with pytest.raises(KpError, match="surrogate"):
-        tokenizer.encode_chat([{"role": "user", "content": "\udc80"}])
+        encode_chat(tokenizer, [{"role": "user", "content": "\udc80"}])
 
 
 def test_absent_and_broken_tokenizer_files(tmp_path):
@@ -115,14 +120,7 @@ def test_absent_and_broken_tokenizer_files(tmp_path):
 def test_template_file_outranks_the_config(tmp_path):
     (tmp_path / "chat_template.jinja").write_text(ECHO)
     template = ChatTemplate.load(tmp_path, {"chat_template": "old"}, {})
-    assert template.render([{"role": "user", "content": "a"}]) == "user:a;"
-
-
-def transformers_render(pieces, source, messages, **variables):
-    oracle = PreTrainedTokenizerFast.from_pretrained(pieces)
-    return oracle.apply_chat_template(
-        messages, chat_template=source, add_generation_prompt=True, tokenize=False, **variables
-    )
+    assert template.render([{"role": "user", "content": "a"}], {}) == "user:a;"
 
 
 def test_jinja_dialect_matches_transformers(pieces):
@@ -134,48 +132,16 @@ def test_jinja_dialect_matches_transformers(pieces):
         {% endgeneration -%}
     {% endfor %}
     {{ strftime_now('%%') }} {{ tools is none }} {{ mood }}"""
-    expected = transformers_render(pieces, source, CHAT, mood="calm")
-    assert ChatTemplate(source, {}).render(CHAT, mood="calm") == expected
-
-
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs the published templates")
-@pytest.mark.parametrize(
-    ("model", "messages", "variables"),
-    [
-        ("DeepSeek-R1", CHAT, {}),
-        ("DeepSeek-V3.1", CHAT, {"thinking": True}),
-        ("Qwen3-30B-A3B", CHAT, {"enable_thinking": False}),
-        ("Qwen3-30B-A3B", [USER, {"role": "assistant", "content": "<think>a</think>b"}, USER], {}),
-        ("Llama-3.1-8B-Instruct", CHAT, {}),
-        ("Llama-3.1-8B-Instruct", TOOL_CHAT, {"tools": [CALL]}),
-    ],
-)
-def test_published_templates_match_transformers(pieces, model, messages, variables):
-    path = DATA / model / "tokenizer_config.json"
-    config = json.loads(path.read_text()) if path.exists() else {}
-    template = ChatTemplate.load(DATA / model, config, {"bos_token": "<s>", "eos_token": "</s>"})
-    expected = transformers_render(pieces, template.source, messages, **variables)
-    assert template.render(messages, **variables) == expected
-
-
-@pytest.mark.skipif(not DATA.is_dir(), reason="needs the published templates")
-@pytest.mark.parametrize(
-    ("model", "call"),
-    [
-        ("DeepSeek-R1", 'function<｜tool▁sep｜>add\n```json\n{"a": 1}\n```'),
-        ("DeepSeek-V3.1", 'add<｜tool▁sep｜>{"a": 1}'),
-    ],
-)
-def test_deepseek_shows_tool_calls_beside_null_content(model, call):
-    config = json.loads((DATA / model / "tokenizer_config.json").read_text())
-    text = ChatTemplate.load(DATA / model, config, {}).render(TOOL_CHAT)
-    assert f"<｜tool▁call▁begin｜>{call}<｜tool▁call▁end｜>" in text and "None" not in text
+    expected = PreTrainedTokenizerFast.from_pretrained(pieces).apply_chat_template(
+        CHAT, chat_template=source, add_generation_prompt=True, tokenize=False, mood="calm"
+    )
+    assert render(source, CHAT, mood="calm") == expected
 
 
 def test_text_parts_are_joined_and_null_is_empty():
     parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     messages = [{"role": "user", "content": parts}, {"role": "assistant", "content": None}]
-    assert ChatTemplate(ECHO, {}).render(messages) == "user:ab;assistant:;"
+    assert render(ECHO, messages) == "user:ab;assistant:;"
 
 
 @pytest.mark.parametrize(
@@ -187,17 +153,20 @@ def test_text_parts_are_joined_and_null_is_empty():
         (ECHO, [USER, {"content": "a"}], r"messages\[1\] has no role"),
         (ECHO, [{"role": "user", "content": None}], "no text"),
         (ECHO, [{"role": "user", "content": [{"type": "image_url"}]}], "not text"),
-        (ECHO, TOOL_CHAT, r"leave out a tool call of messages\[1\]"),
-        ("{{ messages[-1].content }}", [USER | {"role": "developer"}, USER], "leave out.*'developer'"),
+        (ECHO, [USER | {"tool_calls": [{"function": {"name": "f"}}]}], "only the assistant's"),
+        (ECHO, [{"role": "assistant", "tool_calls": [{"function": {}}]}], "malformed tool_calls"),
+        (ECHO, [{"role": "assistant", "tool_calls": 1}], "malformed tool_calls"),
+        (ECHO, [{"role": "tool", "content": "", "tool_call_id": []}], "list as its tool_call_id"),
+        ("{{ messages[-1].content }}", [USER | {"role": "critic"}, USER], "leave out.*'critic'"),
         ("{{ raise_exception('roles must\nalternate') }}", [USER], "roles must alternate"),
         ("{{ messages.__class__.__name__ }}", [USER], "unsafe"),
-        ("{{ messages.pop() }}", [USER], "unsafe"),
+        ("{% set _ = messages.pop() %}" + ECHO, [USER], "leave out"),
         ("\n{% if %}", [USER], "broken at line 2"),
     ],
 )
 def test_what_cannot_be_rendered_faithfully_is_refused(source, messages, message):
     with pytest.raises(KpError, match=message) as caught:
-        ChatTemplate(source, {}).render(messages)
+        render(source, messages)
     assert "\n" not in str(caught.value)
 
 
@@ -233,21 +202,73 @@ def test_stream_joins_to_the_decoded_text_cut_at_the_first_stop(tokenizer):
         text = tokenizer.decode(ids, skip)
         starts = rng.sample(range(len(text)), min(len(text), rng.randrange(3)))
         stop = tuple(text[i : i + rng.randint(1, 6)] + rng.choice(["", "~"]) for i in starts)
-        stream, shown, pushed = TextStream(tokenizer, stop, skip), "", 0
-        while pushed < len(ids) and not stream.stopped:
-            shown += stream.push(ids[pushed])
-            pushed += 1
-        shown += stream.flush()
+        stream, shown = TextStream(tokenizer, tokenizer.special if skip else set()), []
+        until = UntilStop(stop, shown.append)
+        for token in ids:
+            until(stream.push(token))
+        until(stream.flush())
+        until.flush()
 
-        text = tokenizer.decode(ids[:pushed], skip)
-        cuts = [text.index(string) for string in stop if string in text]
-        assert (shown, bool(stream.stopped)) == (text[: min(cuts, default=None)], bool(cuts))
+        ends = [(text.index(s) + len(s), text.index(s), s) for s in stop if s in text]
+        _, cut, matched = min(ends, default=(None, None, None))
+        assert ("".join(shown), until.stopped) == (text[:cut], matched)
 
 
 def test_stream_holds_no_more_than_it_must(pieces):
-    tokenizer = Tokenizer.load(pieces)
-    stream = TextStream(tokenizer, ("\n\n", "lo!"), True)
-    shown = [stream.push(token) for token in tokenizer.encode("Hellé\n\nH")]
-    #                BOS space H    e    l   l    é, in two bytes, then \n, \n and H
-    assert shown == ["", "", "H", "e", "", "l", "", "lé", "", "", ""]
-    assert stream.stopped and stream.flush() == ""
+    tokenizer, shown = Tokenizer.load(pieces), []
+    stream = TextStream(tokenizer, tokenizer.special)
+    until = UntilStop(("\n\n", "lo!"), lambda text: shown[-1].append(text))
+    for token in tokenizer.encode("Hellé\n\nH"):
+        shown.append([])
+        until(stream.push(token))
+    #                                   BOS space H    e    l   l    é, in two bytes, then \n, \n and H
+    assert list(map("".join, shown)) == ["", "", "H", "e", "", "l", "", "lé", "", "", ""]
+    assert until.stopped == "\n\n"
+
+
+WORDS = ["中文", "Hello", "World", "'s", "World's", " HTTP", "Server", " HTTPServer", "123", "45", "12345"]
+WORDS += ["文H", "oW", "34", "!\n", "  ", " a"]
+
+
+@pytest.fixture
+def moonshot(tmp_path):
+    """A tiktoken.model in which a piece of the split text that is one of WORDS is one token."""
+    tokens = [bytes([byte]) for byte in range(256)] + [word.encode() for word in WORDS]
+    lines = (f"{base64.b64encode(token).decode()} {rank}\n" for rank, token in enumerate(tokens))
+    (tmp_path / "tiktoken.model").write_text("".join(lines))
+    added = {"300": ("[EOS]", True), "302": ("<|tool_calls_section_begin|>", False)}
+    config = {
+        "added_tokens_decoder": {
+            key: {"content": text, "special": flag} for key, (text, flag) in added.items()
+        },
+        "eos_token": "[EOS]",
+        "auto_map": {"AutoTokenizer": ["tokenization_kimi.TikTokenTokenizer", None]},
+    }
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    (tmp_path / "tokenization_kimi.py").write_text("raise SystemExit")
+    return tmp_path
+
+
+def test_tiktoken_splits_han_case_digits_and_spaces(moonshot):
+    tokenizer = Tokenizer.load(moonshot)
+    parts = ["中文", "Hello", "World's", " HTTPServer", "123", "45", "!\n", "  ", " a", "[EOS]"]
+    ids = tokenizer.encode("".join(parts))
+    assert [tokenizer.token_bytes(token).decode() for token in ids] == parts
+    assert ids[-1] == tokenizer.eos_token_id == 300
+    assert tokenizer.decode([300, 301, 302, 97]) == "<|tool_calls_section_begin|>a"
+    for text in [*TEXTS, " " * 10**6 + "a", "é" * 60_000]:
+        assert tokenizer.decode(tokenizer.encode(text)) == text
+
+
+@pytest.mark.parametrize("kind", ["pieces", "moonshot"])
+def test_a_grammar_can_dictate_any_text_in_any_vocabulary(request, kind):
+    llm, text = Scripted(request.getfixturevalue(kind), 303), " ab </s> [EOS] 中文 Hello"
+    [dictated] = llm.preparer.raw(["a"], SamplingParams(regex=text.replace("[", r"\[")))
+    assert llm.run(dictated, lambda allowed: allowed.argmax())[-1].completion.text == text
+
+
+@pytest.mark.parametrize("text", ["", "YQ== 0\n", "? 1\n", "YQ==\n"])
+def test_a_broken_tiktoken_file_is_refused(moonshot, text):
+    (moonshot / "tiktoken.model").write_text(text)
+    with pytest.raises(KpError, match=r"tiktoken\.model .* not a vocabulary"):
+        Tokenizer.load(moonshot)

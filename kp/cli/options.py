@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Option
 
+from kp.checkpoint.files import read_json
 from kp.errors import KpError
 from kp.request import SamplingParams
 
@@ -71,9 +72,10 @@ class ModelOptions:
     def require_tokenizer(self) -> Path:
         """The model's folder. Refuses a model that cannot take text, before any weights are fetched."""
         from kp.checkpoint.hub import locate
+        from kp.text.vocabulary import find_file
 
         folder = locate(self.model)
-        if not (folder / "tokenizer.json").exists():
+        if not find_file(folder):
             raise KpError(f"{self.model} has no tokenizer.json, so it cannot take text; add that file.")
         return folder
 
@@ -107,6 +109,8 @@ class SamplingOptions:
     stop_token_ids: Annotated[list[int] | None, _sampling("End it at this token; repeatable.")] = None
     ignore_eos: Annotated[bool, _sampling("Go on past the model's end token.", "--ignore-eos")] = False
     skip_special_tokens: Annotated[bool, _sampling("Leave special tokens out of the text.")] = True
+    json_schema: Annotated[Path | None, _sampling("Answer in JSON that fits it.", metavar="FILE")] = None
+    regex: Annotated[str | None, _sampling("Answer with a text that matches it.")] = None
 
     def params(self, **overrides: Any) -> SamplingParams:
         try:
@@ -115,7 +119,8 @@ class SamplingOptions:
             }
         except ValueError:
             raise KpError("--logit-bias takes a token id and a number, such as 42=-1.5.") from None
-        values: dict[str, Any] = asdict(self) | {"logit_bias": bias or None}
+        schema = self.json_schema and read_json(self.json_schema)
+        values: dict[str, Any] = asdict(self) | {"logit_bias": bias or None, "json_schema": schema}
         return SamplingParams(**values | overrides)
 
 

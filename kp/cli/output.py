@@ -53,13 +53,24 @@ def note(text: str) -> None:
 
 
 def write_answer(pieces: Generator[Piece, None, None], said: list[str]) -> Completion:
-    """Print an answer as it comes. If that is interrupted, the request ends and `said` holds what came."""
+    """Print an answer as it comes, and its reasoning on stderr.
+
+    If that is interrupted, the request ends and `said` holds what came of the answer.
+    """
+    thinking = False  # a line of reasoning is unfinished
     try:
         with closing(pieces):
             for piece in pieces:
-                said.append(piece.text)
-                write(piece.text, end="")
+                thinking |= bool(piece.reasoning)
+                ending = "\n\n" if thinking and (piece.text or piece.completion) else ""
+                print(piece.reasoning.translate(_DROP_CONTROLS), end=ending, file=sys.stderr, flush=True)
+                thinking &= not ending
+                if piece.text or piece.completion:
+                    said.append(piece.text)
+                    write(piece.text, end="")
     finally:
+        if thinking:
+            note("")
         if said:
             write("")
     assert piece.completion is not None

@@ -37,6 +37,9 @@ class Sequence:
         self.prefix = 0  # the identity of the finished pages
         self.cached_tokens: int | None = None  # set at first admission
 
+    def cancel(self) -> None:
+        self.cancelled = True
+
     @property
     def first_output(self) -> int:
         """The first position whose logits are wanted."""

@@ -1,1 +1,1 @@
-"""Text on either side of the model: tokenizer, chat templates, streaming."""
+"""Text on either side of the model: tokenizer, chat templates, reasoning, tool calls, grammars."""

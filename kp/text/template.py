@@ -1,25 +1,48 @@
 """Chat templates: a checkpoint's Jinja, run in a sandbox and held to leaving nothing out."""
 
-import json
 import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
+from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from kp.checkpoint.files import read_text
 from kp.errors import KpError
+from kp.text.formats import to_json
+from kp.text.messages import Message
 
 if TYPE_CHECKING:
     import jinja2
 
-Message = dict[str, Any]
-
 # {% generation %} only marks the assistant's words for training, so it becomes a block that always runs.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
 _MARK = re.compile(r"kp\d+(?:text|call\d+)mark")
+
+# DeepSeek-V3.2 ships a Python encoder and no template. Its tools and calls reach this one as text.
+DEEPSEEK_V32 = r"""
+{#- Calls are in ｜DSML｜. Reasoning is kept only since the last question. -#}
+{%- set last = namespace(question=-1) -%}
+{%- for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index0 %}{% endif %}{% endfor -%}
+<｜begin▁of▁sentence｜>
+{%- for m in messages -%}
+  {%- set thinks = thinking and loop.index0 >= last.question -%}
+  {%- set turn = '<think>' if thinks else '</think>' -%}
+  {%- if m.role == 'system' -%}
+    {{ m.content }}
+  {%- elif m.role == 'user' -%}
+    <｜User｜>{{ m.content }}<｜Assistant｜>{{ turn }}
+  {%- elif m.role == 'assistant' -%}
+    {{ m.get('reasoning_content', '') + '</think>' if thinks else '' }}{{ m.content }}<｜end▁of▁sentence｜>
+  {%- elif m.role == 'tool' -%}
+    {{ '\n\n<function_results>' if loop.first or loop.previtem.role != 'tool' else '' }}
+    {{- '\n<result>' + m.content + '</result>' -}}
+    {{ '\n</function_results>\n\n' + turn if loop.last or loop.nextitem.role != 'tool' else '' }}
+  {%- endif -%}
+{%- endfor -%}
+"""
 
 
 class ChatTemplate:
@@ -39,21 +62,16 @@ class ChatTemplate:
             source = next((entry.get("template") for entry in named), None)
         return cls(source if isinstance(source, str) else None, special_tokens)
 
-    def render(self, messages: Sequence[Mapping[str, Any]], /, **variables: Any) -> str:
-        """The prompt for the assistant's next turn."""
+    def render(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        """The prompt for the assistant's next turn, from checked messages."""
         if not self.source:
             raise KpError("this model has no chat template; give it a raw prompt (`generate`, or `--raw`).")
-        if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
-            raise KpError('messages must be a non-empty list, such as [{"role": "user", "content": "Hi"}].')
-        if variables.get("tools") and "tools" not in self.source:
-            raise KpError("this model's chat template ignores tools; describe them in a system message.")
-        plain = [_plain_message(index, message) for index, message in enumerate(messages)]
         try:
-            return self._render_whole(plain, variables)
+            return self._render_whole(messages, variables)
         except KpError:
             # Beside tool calls, most templates need a string; DeepSeek's show the calls only beside null.
-            nulled = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in plain]
-            if nulled != plain:
+            nulled = [m | {"content": m["content"] or None} if "tool_calls" in m else m for m in messages]
+            if nulled != messages:
                 with suppress(KpError):
                     return self._render_whole(nulled, variables)
             raise
@@ -79,7 +97,8 @@ class ChatTemplate:
         defaults = {"add_generation_prompt": True, "tools": None, "documents": None}
         template = self._compiled
         try:
-            return template.render({**self._special_tokens, **defaults, **variables, "messages": messages})
+            own = deepcopy({**variables, "messages": messages})  # some templates change their lists
+            return template.render({**self._special_tokens, **defaults, **own})
         except Exception as error:  # a template is a program, and can fail in any way
             cause = " ".join(str(error).split())
             raise KpError(
@@ -89,12 +108,12 @@ class ChatTemplate:
     @cached_property
     def _compiled(self) -> "jinja2.Template":
         from jinja2 import TemplateSyntaxError
-        from jinja2.sandbox import ImmutableSandboxedEnvironment
+        from jinja2.sandbox import SandboxedEnvironment
 
-        environment = ImmutableSandboxedEnvironment(
+        environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
-        environment.filters["tojson"] = _to_json
+        environment.filters["tojson"] = to_json
         source = _GENERATION_TAG.sub(
             lambda tag: tag[1] + ("endif" if tag[2] else "if true"), self.source or ""
         )
@@ -105,30 +124,6 @@ class ChatTemplate:
                 f"this model's chat template is broken at line {error.lineno} ({error.message}); "
                 "fix it, or use a raw prompt (`generate`, or `--raw`)."
             ) from None
-
-
-def _plain_message(index: int, message: object) -> Message:
-    """A checked copy whose content is one string."""
-    where = f"messages[{index}]"
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
-        raise KpError(f'{where} has no role; give an object such as {{"role": "user", "content": "Hi"}}.')
-    plain = {key: value for key, value in message.items() if value is not None}
-    content = plain.get("content", "" if plain["role"] == "assistant" else None)
-    if isinstance(content, list | tuple):
-        if not all(_has(part, "text", str) and part.get("type") == "text" for part in content):
-            raise KpError(f'{where} has a part that is not text; send only {{"type": "text", "text": ...}}.')
-        content = "".join(part["text"] for part in content)
-    if not isinstance(content, str):
-        raise KpError(f"{where} has no text as its content; give a string or a list of text parts.")
-    if calls := plain.pop("tool_calls", None):  # templates test for the key, so an empty list must go
-        if not isinstance(calls, list | tuple) or not all(_has(call, "function", Mapping) for call in calls):
-            raise KpError(f'{where} has malformed tool_calls; give a list of {{"function": {{...}}}}.')
-        plain["tool_calls"] = calls
-    return plain | {"content": content}
-
-
-def _has(value: object, key: str, kind: type) -> bool:
-    return isinstance(value, Mapping) and isinstance(value.get(key), kind)
 
 
 def _marked(index: int, message: Message, marks: dict[str, str]) -> Message:
@@ -145,11 +140,6 @@ def _marked(index: int, message: Message, marks: dict[str, str]) -> Message:
             marks[mark] = f"a tool call of {where}"
             trial["tool_calls"].append({**call, "id": mark, "function": {**call["function"], "name": mark}})
     return trial
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
 def _raise(message: str) -> NoReturn:

@@ -23,11 +23,13 @@ NEUTRAL = {
 }
 
 
-def request(core, count=1, position=0, history=(), bias=None, **settings):
+def request(core, count=1, position=0, history=(), bias=None, given=(), allowed=(), **settings):
     """A chunk that samples `count` rows. With a history, they are its last positions."""
     bias = bias or {}
     values = np.float32(list(bias.values())).tobytes()
     sampling = Sampling(NEUTRAL | settings, int32_bytes(history), int32_bytes(list(bias)), values)
+    masks = (np.packbits(np.pad(flags, (0, -len(flags) % 32)), bitorder="little") for flags in allowed)
+    sampling = sampling._replace(given=int32_bytes(given), masks=tuple(mask.tobytes() for mask in masks))
     return chunk(core, count, len(history) - count if history else position, outputs=count, sampling=sampling)
 
 
@@ -263,3 +265,35 @@ def test_the_largest_finite_logits_still_sample(core, settings):
     tokens, _ = sample(core, np.float32([-3e38, 0, 3e38, 1e30, -1]), [request(core, 50, **settings)])
 
     assert (tokens[:, 0] == 2).all()
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+@pytest.mark.parametrize("vocab", [31, 64, 301])
+def test_each_row_obeys_its_own_mask_as_it_would_a_bias(core, vocab, temperature):
+    rng = np.random.default_rng(vocab)
+    logits = np.float32(rng.standard_normal((40, vocab)))
+    allowed = rng.random((40, vocab)) < np.linspace(0, 1.2, 40)[:, None]
+    allowed[0, -1] = allowed[1:, 5] = True
+    settings = {"temperature": temperature, "top_k": 9, "logprobs": 2}
+    bias = [dict.fromkeys(np.flatnonzero(~row).tolist(), -np.inf) for row in allowed]
+    expected = sample(core, logits, [request(core, 1, i, bias=bias[i], **settings) for i in range(40)])
+    tokens, logprobs = sample(core, logits, [request(core, 40, allowed=allowed, **settings)])
+    assert allowed[range(40), tokens[:, 0]].all()
+    assert_array_equal(tokens[:, :3], expected[0][:, :3])
+    assert_array_equal(logprobs[:, :3], expected[1][:, :3])
+
+
+@pytest.mark.parametrize("temperature", [0.0, 1.0])
+def test_a_row_with_nothing_to_choose_says_so(core, temperature):
+    chunks = [request(core, allowed=[np.arange(40) == 7], bias={7: -np.inf}, temperature=temperature)]
+    assert sample(core, np.zeros((1, 40), np.float32), chunks)[0][0, 0] == -2
+
+
+def test_given_tokens_are_scored_and_later_rows_are_drawn(core):
+    logits = np.float32(np.random.default_rng(0).standard_normal((5, 301)))
+    chunks = [request(core, 5, given=[300, 0, 17, 17], bias={9: 100}, given_logprobs=1, logprobs=0)]
+    tokens, logprobs = sample(core, logits, chunks)
+    assert tokens[:, 0].tolist() == [300, 0, 17, 17, 9]
+    assert_array_equal(tokens[:4, 1], logits[:4].argmax(axis=1))
+    exact = logits - np.log(np.exp(logits.astype(np.float64)).sum(axis=1, keepdims=True))
+    assert np.abs(logprobs[:, 0] - exact[range(5), tokens[:, 0]]).max() < 1e-5  # a few roundings below 16
