@@ -113,6 +113,7 @@ class Cache:
     key_width: int
     value_width: int
     home: Home
+    index: bool = False  # it holds an indexer's keys, and no values at all
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,7 @@ class Program:
     residuals: dict[Tensor, Tensor] = field(default_factory=dict)  # what each partial sum is bound for
     _angles: dict[tuple[Rotary, Rows], Tensor] = field(default_factory=dict)
     _balances: dict[Buffer, Block] = field(default_factory=dict)
+    _chosen: Tensor | None = None  # by the last `select`
     _started: set[Buffer] = field(default_factory=set)  # partial sums that hold something
 
     def new(self, width: int, rows: Rows, home: Home = Home.LOCAL, per_row: int = 1) -> Tensor:
@@ -365,8 +367,13 @@ class Program:
         gain: Block | None = None,
         epsilon: float = 0.0,
         bias: Block | None = None,
+        chosen: Tensor | None = None,
     ) -> None:
-        """Treat each query as `store` does a key, and attend. `maps` expand latents to keys and values."""
+        """Treat each query as `store` does a key, and attend. `maps` expand latents to keys and values.
+
+        With `chosen` from `select`, the expanded form takes only the rows that attend to all that they see.
+        The absorbed form takes the others, and should be emitted for all rows.
+        """
         self.emit(
             "attend",
             "attention",
@@ -381,7 +388,42 @@ class Program:
             gain=gain,
             epsilon=epsilon,
             bias=bias,
+            top_k=chosen.width if chosen else 0,
+            chosen=None if maps else chosen,
         )
+
+    def index(
+        self, keys: Tensor, gain: Block, bias: Block, epsilon: float, rotary: Rotary, paired: bool
+    ) -> Cache:
+        """An indexer's cache: the keys under a layer norm, their start rotated in halves or `paired`."""
+        cache = Cache(1, keys.width, 0, Home.HOST, index=True)
+        reads = {"keys": keys, "gain": gain, "bias": bias, "epsilon": epsilon, "paired": paired}
+        reads["angles"] = self.angles(rotary, Rows.TOKENS)
+        self.ops.append(Op("index", "cache", Rows.TOKENS, {"cache": cache}, reads, host_wide=True))
+        return cache
+
+    def select(
+        self, cache: Cache, queries: Tensor, weights: Tensor, rotary: Rotary, paired: bool, top_k: int
+    ) -> Tensor:
+        """The top_k positions that each row sees, by the weighted sum over heads of relu(query . key)."""
+        rows = queries.buffer.rows
+        self._chosen = self.emit(
+            "select",
+            "indexer",
+            self.new(top_k, rows, Home.HOST),
+            host_wide=True,
+            cache=cache,
+            queries=queries,
+            weights=weights,
+            angles=self.angles(rotary, rows),
+            paired=paired,
+        )
+        return self._chosen
+
+    def selected(self, rows: Rows) -> Tensor:
+        """What the last `select` chose, for a layer that has no indexer."""
+        assert self._chosen
+        return self._chosen if self._chosen.buffer.rows is rows else self.outputs_of(self._chosen)
 
     def sample(self, logits: Tensor) -> None:
         """The results: logits, and each row's token with the likeliest ones, and their logprobs."""

@@ -2,7 +2,8 @@
 """Write a benchmark model: a published model's widths, a few layers, random weights.
 
 FOLDER gets a channel-int8 Hugging Face checkpoint with no tokenizer, and FOLDER.gguf the same weights
-as Q8_0. Each takes about 7 GB for v3, 1 GB for llama3-8b and 3 GB for v2-lite.
+as Q8_0. Each takes about 7 GB for v3, 1 GB for llama3-8b and 3 GB for v2-lite. v32-attention is one
+layer of V3.2's attention with next to nothing around it: 0.2 GB, and no GGUF.
 """
 
 import argparse
@@ -48,7 +49,12 @@ LLAMA3_8B: Config = COMMON | {
     "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128,
     "rms_norm_eps": 1e-5, "rope_theta": 500000, "max_position_embeddings": 8192,
 }  # fmt: skip
-SHAPES = {"v3": V3, "llama3-8b": LLAMA3_8B, "v2-lite": V2_LITE}
+V32_ATTENTION: Config = V3 | {
+    "architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32",
+    "num_hidden_layers": 1, "first_k_dense_replace": 1, "intermediate_size": 128, "vocab_size": 256,
+    "index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048,
+}  # fmt: skip
+SHAPES = {"v3": V3, "v32-attention": V32_ATTENTION, "llama3-8b": LLAMA3_8B, "v2-lite": V2_LITE}
 
 
 def gguf_query_rank(config: Config) -> int:
@@ -186,6 +192,16 @@ class Slice:
         kv_b = self.linear(f"{hf}.kv_b_proj", heads * (nope + value), latent).reshape(heads, -1, latent)
         q8(f"{gg}_k_b", kv_b[:, :nope].transpose(0, 2, 1))
         q8(f"{gg}_v_b", kv_b[:, nope:])
+        if "index_topk" in c:
+            self.indexer(f"{hf}.indexer")
+
+    def indexer(self, hf: str) -> None:
+        heads, width = self.config["index_n_heads"], self.config["index_head_dim"]
+        self.linear(f"{hf}.wq_b", heads * width, self.config["q_lora_rank"])
+        self.linear(f"{hf}.wk", width, self.hidden)
+        self.linear(f"{hf}.weights_proj", heads, self.hidden)
+        self.shard[f"{hf}.k_norm.weight"] = np.ones(width, np.float32)
+        self.shard[f"{hf}.k_norm.bias"] = np.zeros(width, np.float32)
 
     def mlp_part(self, hf: str, part: str, width: int) -> Array:
         shape = (self.hidden, width) if part == "down" else (width, self.hidden)
@@ -239,6 +255,7 @@ def main() -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER")
     parser.add_argument("--no-gguf", action="store_true", help="write the folder alone")
     args = parser.parse_args()
+    args.no_gguf |= "index_topk" in SHAPES[args.shape]
     if not args.no_gguf and importlib.util.find_spec("gguf") is None:
         parser.error("the gguf package is missing; `pip install gguf`, or give --no-gguf")
     try:

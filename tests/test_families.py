@@ -1,13 +1,17 @@
 """What sets each family apart, beyond the comparison of tiny.CONFIGS in test_models.py."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tiny
 import torch
+from numpy.testing import assert_array_equal
 from test_models import assert_matches
+from transformers import AutoConfig
 from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkRouter
 
 from kp import LLM, KpError, models
@@ -15,6 +19,7 @@ from kp.checkpoint.config import Config
 from kp.engine.blueprint import Blueprint, Options
 from kp.engine.cost import Limits
 from kp.engine.forecast import decode_speed, prefill_speed
+from kp.models.sparse import SparseAttention
 from kp.numa.topology import Topology
 
 DATA = Path(__file__).parents[2] / "shared/data"
@@ -44,6 +49,68 @@ def test_kimi_is_deepseek_v3_under_other_names(checkpoint, tmp_path, model_type,
 
     llm = LLM(folder, "fp32", workers)
     assert_matches(f"{model_type}, {workers} workers", llm, checkpoint("deepseek"), PROMPTS)
+
+
+@pytest.mark.parametrize(
+    ("name", "kv"), [("deepseek-v32", "bf16"), ("glm-dsa", "int8"), ("qwen2-wide", "int8")]
+)
+def test_sparse_attention_and_int8_caches_give_the_same_bits_under_any_load(checkpoint, name, kv):
+    """Alone on one thread a worker; then together, in other chunks, on more threads; then from the cache."""
+    prompts, params = [tiny.prompt(length) for length in (20, 150, 171, 1100)], tiny.params(12)
+    with LLM(checkpoint(name), workers=2, threads=2, kv=kv, prefix_cache=False) as llm:
+        alone = [llm.generate([prompt], params)[0].logprobs for prompt in prompts]
+    with LLM(checkpoint(name), workers=2, threads=3, kv=kv) as llm:
+        first, again = llm.generate(prompts, params), llm.generate(prompts, params)
+
+    assert [done.usage.cached_tokens for done in again] == [0, 128, 128, 1088]
+    assert [done.logprobs for done in first] == alone == [done.logprobs for done in again]
+
+
+def test_an_indexer_that_keeps_every_position_changes_nothing(checkpoint, tmp_path):
+    logits = []
+    for change in ({"index_topk": 256}, {"model_type": "deepseek_v3"}):
+        folder = shutil.copytree(checkpoint("deepseek-v32"), tmp_path / str(len(logits)))
+        tiny.edit_json(folder / "config.json", **change)
+        with LLM(folder) as llm:
+            logits.append(np.vstack([llm.logits(prompt) for prompt in PROMPTS]))
+
+    assert_array_equal(*logits)
+
+
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        {},
+        {"index_topk_freq": 4, "index_skip_topk_offset": 3},
+        {"index_topk_freq": 3},
+        {"index_topk_pattern": "FFSSFSFS", "index_topk_freq": 4},
+        {"indexer_types": ["full", "shared"] * 4, "index_topk_pattern": "FFFFFFFF"},
+    ],
+    ids=str,
+)
+def test_glm_layers_share_indexers_as_in_transformers(schedule):
+    values = tiny.CONFIGS["glm-dsa"] | {"num_hidden_layers": 8, "index_topk_pattern": None} | schedule
+
+    decoder = models.build(Config(values))
+
+    kinds = ["full" if isinstance(layer[0], SparseAttention) else "shared" for layer in decoder.layers]
+    assert kinds == AutoConfig.for_model(**copy.deepcopy(values)).indexer_types
+
+
+def test_sparse_attentions_memory_is_linear_in_the_context():
+    """At V3.2's widths. Scores of a step's rows by the context would be 4 KB a position; the cache is 1.3."""
+    values = tiny.CONFIGS["deepseek-v32"] | {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+    values |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "max_position_embeddings": 163840}
+    topology = Topology.described(1, 32, 1 << 40)
+    short, long = (
+        Blueprint(
+            Config(values), Options(max_context=n, cache_tokens=n), topology, topology.seats()
+        ).footprints()[0]
+        for n in (4096, 163840)
+    )
+
+    assert long.working == short.working
+    assert long.cache == 40 * short.cache == 163840 * 2 * (2 * 576 + 132)
 
 
 def test_a_nested_config_reads_as_a_flat_one():
@@ -96,6 +163,12 @@ def test_a_config_may_name_fewer_layers_than_its_lists_and_tensors_have(checkpoi
         ("deepseek-v2-groups", "n_group", 5),
         ("glm-lite", "mlp_layer_types", ["dense", "hashed", "sparse"]),
         ("glm-lite", "text_config", 3),
+        ("deepseek-v32", "q_lora_rank", None),
+        ("deepseek-v32", "index_head_dim", 10),
+        ("deepseek-v32", "index_topk", 0),
+        ("glm-dsa", "index_topk_pattern", "FSXF"),
+        ("glm-dsa", "index_topk_pattern", "FS"),
+        ("glm-dsa", "indexer_types", ["shared", "full", "full", "full"]),
     ],
 )
 def test_settings_that_kp_would_get_wrong_are_refused_by_name(name, key, value):
@@ -112,6 +185,7 @@ def test_settings_that_kp_would_get_wrong_are_refused_by_name(name, key, value):
         ("DeepSeek-V3", 671),
         ("DeepSeek-R1", 671),
         ("DeepSeek-V3.1", 671),
+        ("DeepSeek-V3.2", 672),
         ("Kimi-K2-Instruct", 1026),
         ("Kimi-K2.5", 1026),
         ("Llama-3.1-8B-Instruct", 8.03),

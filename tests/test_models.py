@@ -27,11 +27,17 @@ def errors(llm, oracle_folder, prompts, new_tokens=10):
         prefills = [llm.logits(prompt) for prompt in prompts]
         completions = llm.generate(prompts, tiny.params(new_tokens))
     wholes = [prompt + completion.token_ids for prompt, completion in zip(prompts, completions, strict=True)]
-    expected = tiny.oracle_logits(oracle_folder, wholes)
-    return (
-        [tiny.row_errors(ours, theirs[: len(ours)]) for ours, theirs in zip(prefills, expected, strict=True)],
-        list(map(tiny.decode_errors, completions, expected)),
-    )
+    reversed_rows = set()
+    while True:  # once, unless a sequence first goes wrong where an indexer could choose either way
+        with tiny.close_calls(reversed_rows) as close:
+            expected = tiny.oracle_logits(oracle_folder, wholes)
+        prefill = [tiny.row_errors(a, b[: len(a)]) for a, b in zip(prefills, expected, strict=True)]
+        decode = list(map(tiny.decode_errors, completions, expected))
+        wrong = (np.append(a[:-1], b) > FP32_BOUND / 10 for a, b in zip(prefill, decode, strict=True))
+        firsts = {(len(rows) + 1, rows.argmax()) for rows in wrong}
+        if firsts & close <= reversed_rows:
+            return prefill, decode
+        reversed_rows |= firsts & close
 
 
 def assert_matches(label, *arguments):
@@ -82,6 +88,7 @@ def test_per_channel_int8_checkpoints_are_read_exactly(checkpoint, tmp_path, nam
         ("bf16", "bf16", tiny.BF16_BOUND),
         ("fp16", "fp32", tiny.FP16_BOUND),
         ("fp32", "bf16", tiny.BF16_BOUND),
+        ("fp32", "int8", tiny.INT8_BOUND),
     ],
 )
 def test_narrow_formats_add_only_their_rounding(checkpoint, name, weights, kv, bound):

@@ -2,7 +2,9 @@
 
 import copy
 import json
+from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import tokenizers
@@ -23,6 +25,8 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 INT8_BOUND = 0.05
 BF16_BOUND = INT8_BOUND / 4
 FP16_BOUND = BF16_BOUND / 8
+# Between indexer scores, which are near 1. transformers' angles are fp32: 6e-5 off at position 1,000.
+CLOSE_CALL = 5e-5
 
 VOCAB = 301
 YARN = {"rope_type": "yarn", "factor": 40.0, "original_max_position_embeddings": 64}
@@ -93,6 +97,7 @@ _V2 = _DEEPSEEK | {
     "rope_parameters": YARN | {"mscale": 0.707, "mscale_all_dim": 0.707},
 }
 _GLM = _DEEPSEEK | {"n_group": 1, "topk_group": 1, "rope_parameters": {"rope_type": "default"}}
+_INDEXER = {"index_n_heads": 20, "index_head_dim": 30, "index_topk": 24}
 _QWEN = _LLAMA | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}}
 # Each KV head feeds one rotation block, so up to three workers split the cache by head.
 _QWEN_WIDE = _QWEN | {"num_key_value_heads": 3, "head_dim": 64}
@@ -124,6 +129,10 @@ CONFIGS = {
     "deepseek-v2": _V2 | {"q_lora_rank": None},
     "deepseek-v2-groups": _V2 | {"topk_method": "group_limited_greedy"},
     "glm-lite": _GLM | {"model_type": "glm4_moe_lite", "mlp_layer_types": ["sparse", "dense", "sparse"]},
+    "deepseek-v32": _DEEPSEEK | _INDEXER | {"model_type": "deepseek_v32", "num_hidden_layers": 2},
+    "glm-dsa": _GLM
+    | _INDEXER
+    | {"model_type": "glm_moe_dsa", "index_topk_pattern": "FSFS", "num_hidden_layers": 4},
     "qwen2": _QWEN | {"model_type": "qwen2"},
     "qwen2-wide": _QWEN_WIDE | {"model_type": "qwen2", "tie_word_embeddings": True},
     "qwen3": _QWEN_WIDE | {"model_type": "qwen3", "rope_parameters": YARN},
@@ -204,6 +213,26 @@ def oracle_logits(folder, sequences):
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
     with torch.inference_mode():
         return [model(torch.tensor([tokens]), use_cache=False).logits[0].numpy() for tokens in sequences]
+
+
+@contextmanager
+def close_calls(reversed_rows):
+    """Yields the (sequence length, row) pairs at which the oracle's indexers keep one position over another
+    by less than fp32's rounding. Either choice is right there; in `reversed_rows` the other one is made."""
+    found = set()
+
+    def select(scores, budget):
+        best, order = scores[0].sort(descending=True, stable=True)
+        if len(best) > budget:
+            for row in (best[:, budget - 1] - best[:, budget] < CLOSE_CALL).nonzero()[:, 0].tolist():
+                found.add((len(best), row))
+                if (len(best), row) in reversed_rows:
+                    order[row, budget - 1] = order[row, budget]
+        return order.masked_fill(best == -torch.inf, -1)[None, :, :budget]
+
+    where = "transformers.models.{0}.modeling_{0}.select_topk_indices".format
+    with patch(where("deepseek_v32"), select), patch(where("glm_moe_dsa"), select):
+        yield found
 
 
 def prompt(length, seed=0):

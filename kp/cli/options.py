@@ -46,7 +46,7 @@ class ModelOptions:
     weights: Annotated[Literal["int8", "bf16", "fp16", "fp32"] | None, _model("The weights' format.")] = None
     workers: Annotated[int | None, _model("Worker processes; one a NUMA node is best.")] = None
     threads: Annotated[int | None, _model("Threads, over all workers.")] = None
-    kv: Annotated[Literal["bf16", "fp32"] | None, _model("The cache's format.")] = None
+    kv: Annotated[Literal["bf16", "int8", "fp32"] | None, _model("The cache's format.")] = None
     max_context: Annotated[int | None, _model("Most tokens in one request, answer included.")] = None
     cache_tokens: Annotated[int | None, _model("Tokens that the cache holds, over all requests.")] = None
     prefix_cache: Annotated[bool, _model("Reuse what earlier prompts computed.")] = True

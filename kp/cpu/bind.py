@@ -14,7 +14,7 @@ from kp.cpu.passes import kernel_format
 from kp.program import Block, Cache, Only, Op, Table, Tensor, Weight
 
 _NO_VIEW = dict.fromkeys(("address", "stride_bytes", "heads", "pitch_bytes", "width"), 0)
-_VIEWS = ("choices", "second", "values")  # optional ones
+_VIEWS = ("choices", "chosen", "second", "values")  # optional ones
 _DEFAULTS = {"gain": 0, "epsilon": 0.0, "clear": False, "out_format": 0, "second_format": 0}
 
 
@@ -51,7 +51,8 @@ class Binder:
             bound["finish"] = self._core.Finish[given["finish"].upper()]
         elif op.kind == "attend":
             maps = given.get("maps", ())
-            bound["form"] = self._core.Form["PAGED" if op.only is Only.ALL else op.only.name]
+            latent = "EXPANDED" if maps else "ABSORBED"
+            bound["form"] = self._core.Form["PAGED" if given["cache"].value_width else latent]
             bound["matrices"], bound["value_matrices"] = [self._bind(weight) for weight in maps] or (0, 0)
             bound["format"] = kernel_format(self._core, maps[0].format if maps else "fp32")
         elif op.kind == "reduce":
@@ -108,7 +109,7 @@ class Binder:
                 address = self.address(layout.places[value])
                 return _NO_VIEW | {"address": address, "stride_bytes": layout.table_stride_bytes(value)}
             case Cache():
-                format = kernel_format(self._core, layout.capacity.kv)
+                format = kernel_format(self._core, layout.cache_format(value))
                 return vars(value) | {"address": self.address(self._caches[value]), "format": format}
         return value
 

@@ -16,6 +16,7 @@ _PARTS_BYTES_PER_THREAD = 1 << 20
 # Within these, an op's scratch fits what kernels/thread.pxi gives a thread.
 _MOST_HEAD_WIDTH = 2048
 _MOST_OUTPUTS = 1 << 22
+_MOST_INDEXED = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,8 @@ class Layout:
             _check_limits(op)
             if op.kind == "attend":
                 op.writes = op.writes | {"parts": self._parts(op)}
+            elif op.kind == "select":
+                self._add_scores(op)
         self.meets = meetings(self.ops)
         self.matrix_bytes = cache(self._matrix_bytes)
         self.places: dict[Buffer | Weight | Table, Place] = {}
@@ -91,8 +94,12 @@ class Layout:
     def table_stride_bytes(self, table: Table) -> int:
         return len(table.block.columns) * (4 if self.capacity.table == "fp32" else 2)
 
+    def cache_format(self, kept: Cache) -> Format:
+        """The indexer only ranks, and was trained in FP8. It reads the whole context, so speed matters."""
+        return "int8" if kept.index and self.capacity.kv != "fp32" else self.capacity.kv
+
     def page_bytes(self, kept: Cache) -> int:
-        format = kernel_format(self.core, self.capacity.kv)
+        format = kernel_format(self.core, self.cache_format(kept))
         return kept.heads * int(self.core.head_page_bytes(format, kept.key_width, kept.value_width))
 
     def place_caches(self, pages: int) -> tuple[dict[Cache, Place], tuple[int, int]]:
@@ -119,11 +126,24 @@ class Layout:
 
     def _parts(self, op: Op) -> Tensor:
         out = op.out
-        spans = -(-self.capacity.max_context // self.core.SPAN_POSITIONS)
+        spans = -(-(op.reads["top_k"] or self.capacity.max_context) // self.core.SPAN_POSITIONS)
         threads = self.capacity.threads // (1 if op.host_wide else self.program.shard.workers)
         one_row = 0 if op.reads["maps"] else out.heads * spans * self.core.part_floats(out.width)
         floats = max(one_row, threads * _PARTS_BYTES_PER_THREAD // 4)
         return Tensor(Buffer(floats, Rows.OUTPUTS, out.buffer.home, per_row=0), floats)
+
+    def _add_scores(self, op: Op) -> None:
+        """Room for a few rows at the longest context. A step's rows take turns in it."""
+        context, words = self.capacity.max_context, self.core.SCORE_PAGE_WORDS
+        if context > _MOST_INDEXED:
+            raise KpError(f"sparse attention reaches {_MOST_INDEXED:,} positions; lower max_context to that.")
+        pages = max(
+            -(-context // self.core.PAGE), self.capacity.threads * _PARTS_BYTES_PER_THREAD // 4 // words
+        )
+        op.writes = op.writes | {
+            "scores": Tensor(Buffer(pages * words, Rows.OUTPUTS, Home.HOST, per_row=0), 0)
+        }
+        op.reads["room_pages"] = pages
 
     def _append(self, on_host: bool, size_bytes: int) -> Place:
         place = Place(on_host, self._ends[on_host])
@@ -164,9 +184,10 @@ class Layout:
 
 
 def _check_limits(op: Op) -> None:
-    if op.kind == "attend":
+    if op.kind in ("attend", "select"):
         what, limit = "attention heads of width", _MOST_HEAD_WIDTH
-        width = max(op.reads["queries"].width, op.reads["cache"].key_width, op.out.width)
+        values = op.out.width if op.kind == "attend" else 0
+        width = max(op.reads["queries"].width, op.reads["cache"].key_width, values)
     elif op.kind in ("sample", "route"):
         what, limit, width = "a vocabulary or expert count of", _MOST_OUTPUTS, op.reads["logits"].width
     else:

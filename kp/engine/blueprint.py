@@ -21,7 +21,11 @@ _ROWS_PER_EXPERT = 64  # in a full step, so that arithmetic and not memory sets 
 _VISITORS = 8192  # tokens of a step over all hosts, for all of which every worker keeps room
 _PROCESS_BYTES = 28 << 20  # a worker's Python
 _THREAD_BYTES = 4 << 20  # the scratch that a thread touches
-_CHOICES = {"weights": get_args(Format), "kv": ("bf16", "fp32"), "placement": ("auto", *get_args(Placement))}
+_CHOICES = {
+    "weights": get_args(Format),
+    "kv": ("bf16", "int8", "fp32"),
+    "placement": ("auto", *get_args(Placement)),
+}
 _LEAST = {"max_context": 2, "cache_tokens": 2, "expert_copies": 0}
 
 

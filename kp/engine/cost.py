@@ -10,6 +10,7 @@ from threading import Barrier
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kp import isa
 from kp.cpu.layout import Layout
@@ -95,12 +96,12 @@ def measure_limits(cpus: Sequence[int]) -> Limits:
 
 def costed_ops(layout: Layout, load: Load) -> list[Op]:
     """The products and attention ops that a step runs."""
-    return [op for op in layout.ops if op.kind in ("matmul", "attend") and load.rows(op)]
+    return [op for op in layout.ops if op.kind in ("matmul", "attend", "select") and load.rows(op)]
 
 
 def costs(layout: Layout, limits: Limits, load: Load) -> list[Cost]:
     """The least time of each of `costed_ops`. `layout` is the whole model's, on one worker."""
-    kinds = {"matmul": _product, "attend": _attention}
+    kinds = {"matmul": _product, "attend": _attention, "select": _selection}
     return [
         Cost(*(seconds / load.hosts for seconds in _product(layout, op, limits, load)))
         if top_k(op)
@@ -153,13 +154,34 @@ def _product(layout: Layout, op: Op, limits: Limits, load: Load) -> Cost:
     return Cost(seconds, operations / limits.ops(weight.format))
 
 
+def _contexts(op: Op, load: Load) -> NDArray[np.int64]:
+    """How many positions each of a request's rows sees."""
+    contexts = load.context + 1 + np.arange(load.new_tokens)
+    return contexts if op.rows is Rows.TOKENS else contexts[-1:]
+
+
+def _reading_seconds(layout: Layout, op: Op, limits: Limits, positions: int) -> float:
+    return positions * layout.page_bytes(op.reads["cache"]) / int(layout.core.PAGE) / limits.bytes_per_second
+
+
 def _attention(layout: Layout, op: Op, limits: Limits, load: Load) -> Cost:
-    length = load.context + load.new_tokens
-    pairs = load.new_tokens * (load.context + (load.new_tokens + 1) / 2) if op.rows is Rows.TOKENS else length
-    widths = op.out.heads * (op.reads["queries"].width + op.out.width)
-    seconds = 2 * pairs * widths / limits.ops(layout.capacity.kv)
-    seconds += sum(
-        2 * length * _values(weight) / limits.ops(weight.format) for weight in op.reads["maps"] or ()
-    )
-    read = length * layout.page_bytes(op.reads["cache"]) / int(layout.core.PAGE)
-    return Cost(load.batch * read / limits.bytes_per_second, load.batch * seconds)
+    contexts, maps, most = _contexts(op, load), op.reads["maps"] or (), op.reads["top_k"]
+    if most and load.new_tokens >= EXPAND_FROM:  # sparse attention parts a prompt's rows between its forms
+        contexts = contexts[contexts <= most if maps else contexts > most]
+    pairs = int(np.minimum(contexts, most or contexts).sum())
+    length = min(int(contexts.max(initial=0)), pairs)
+    keys: Format = layout.capacity.kv
+    keys, values = (keys, keys) if keys != "int8" else ("bf16", "bf16") if maps else ("int8", "fp32")
+    head_seconds = op.reads["queries"].width / limits.ops(keys) + op.out.width / limits.ops(values)
+    seconds = 2 * pairs * op.out.heads * head_seconds
+    seconds += sum(2 * length * _values(weight) / limits.ops(weight.format) for weight in maps)
+    return Cost(load.batch * _reading_seconds(layout, op, limits, length), load.batch * seconds)
+
+
+def _selection(layout: Layout, op: Op, limits: Limits, load: Load) -> Cost:
+    contexts, queries = _contexts(op, load), op.reads["queries"]
+    contexts = contexts[contexts > op.out.width]
+    operations = 2 * int(contexts.sum()) * queries.heads * queries.width
+    seconds = operations / limits.ops(layout.cache_format(op.reads["cache"]))
+    reading = _reading_seconds(layout, op, limits, int(contexts.max(initial=0)))
+    return Cost(load.batch * reading, load.batch * seconds)

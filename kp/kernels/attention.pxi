@@ -3,12 +3,15 @@
 # Positions fall into spans of 256. Each span gives a query a part (its own softmax and weighted values),
 # and parts merge in the order of their positions. So the result has the same bits whether one thread
 # walks the spans or many share them, and however the prompt was cut into chunks.
+#
+# Sparse attention is the same over each row's own list of positions, which takes the context's place.
 
 cdef enum:
     SPAN_PAGES = 4
     SPAN = SPAN_PAGES * PAGE
     SCORE_STRIDE = SPAN + 16
     QUERY_BLOCK = 192  # queries that share one reading of a span
+    GATHER_AHEAD = 2  # latent rows: packing that many takes as long as memory does to answer
 
 cpdef enum Form:
     PAGED  # the cache holds keys and values
@@ -29,6 +32,8 @@ cdef struct Attend:
     uintptr_t value_matrices
     Format format  # of those
     View parts  # room for spans that are shared out, as one row
+    isize top_k  # 0, or the most positions that a row attends to. EXPANDED then leaves out rows that see more
+    View chosen  # ABSORBED, with a top_k: each row's positions
 
 cdef struct Span:
     isize start, count  # positions
@@ -46,6 +51,8 @@ cdef struct Task:  # some queries of one segment that share a KV head
 cdef struct Attention:  # one thread's state
     const Attend* op
     isize heads, group  # KV heads, and query heads for each
+    Format format  # of a span's keys and values
+    isize value_width  # as they are summed: whole groups in int8
     isize query_bytes
     isize part_floats  # a part is [values, padded to a strip][peak score, sum of weights, padding]
     isize block
@@ -57,6 +64,7 @@ cdef struct Attention:  # one thread's state
     char* pages  # a span of keys and values made from a latent cache
     float* row
     char* latents
+    float* turned  # [TILE_ROWS][the latents' rotary columns]
 
 
 cdef inline float* tail_of(const Attention* a, const float* part) noexcept nogil:
@@ -90,9 +98,9 @@ cdef void attend_tile(
 
     Meanwhile, fetch the span `ahead` from memory.
     """
-    cdef Format format = a.op.cache.format
+    cdef Format format = a.format
     cdef isize reach = visible[rows - 1], pages = ceil_div(reach, PAGE)
-    cdef isize key_width = a.op.queries.width, value_strips = a.part_floats // STRIP - 1
+    cdef isize key_depth = depth_of(format, a.op.queries.width), value_strips = a.part_floats // STRIP - 1
     cdef isize r, page, strips, count
     cdef isize unit = strips_at_once(rows) if rows <= 2 else 1  # a wide tile takes no longer than a narrow one
     cdef float* scores
@@ -100,17 +108,17 @@ cdef void attend_tile(
     cdef Tile tile
     fetch_nothing(&tile.ahead)
     if ahead.count:
-        count = pages * turns_of(format, rows, PAGE // STRIP, key_width)
-        count += turns_of(format, rows, value_strips, round_up(reach, 2))
+        count = pages * turns_of(format, rows, PAGE // STRIP, key_depth)
+        count += turns_of(BF16, rows, value_strips, 2 * ceil_div(reach, BYTE_TURN if format == INT8 else 2))
         plan_fetch(
             &tile.ahead, <const char**>ahead.keys, ceil_div(ahead.count, PAGE),
-            head_page_bytes(format, key_width, a.op.out.width), count,
+            head_page_bytes(format, key_depth, a.value_width), count,
         )
 
     for r in range(rows):
         tile.x[r] = queries + r * a.query_bytes
-    tile.depth = key_width
-    tile.strip_bytes = strip_bytes(format, key_width)
+    tile.depth = key_depth
+    tile.strip_bytes = strip_bytes(format, key_depth)
     tile.out_stride = SCORE_STRIDE
     tile.accumulate = False
     for page in range(pages):
@@ -133,11 +141,14 @@ cdef void attend_tile(
     tile.out = a.fresh
     tile.out_stride = a.part_floats
     for page in range(pages):
+        tile.accumulate, count = page > 0, on_page(reach, page)
+        if format == INT8:
+            sum_values(&tile, a.scores + page * PAGE, SCORE_STRIDE, rows, span.values[page], a.value_width, count)
+            continue
         for r in range(rows):
             tile.x[r] = <char*>(a.scores + r * SCORE_STRIDE) + page * PAGE * element_bytes(operand_format(format))
         tile.strips = span.values[page]
-        tile.depth = round_up(on_page(reach, page), 2)
-        tile.accumulate = page > 0
+        tile.depth = round_up(count, 2)
         MULTIPLY[<int>format](&tile, rows, value_strips)
 
 
@@ -161,18 +172,18 @@ cdef void project(const Attention* a, const Matrix* matrix, isize rows, isize st
 cdef void expand(const Attention* a, const Task* task, const Span* span, isize slot, isize rows) noexcept nogil:
     """Compute the task's head's keys and values at a few positions of the span."""
     cdef const Attend* op = a.op
-    cdef Format format = op.cache.format
+    cdef Format format = a.format
     cdef isize rotary = op.angles.width, rank = op.cache.key_width - rotary, plain = op.queries.width - rotary
     cdef isize r, stride = row_floats(op)
-    cdef const char* latent
     cdef float* row
     for r in range(rows):
-        widen(format, latent_at(&op.cache, task.segment, span.start + slot + r), a.row, rank, 1)
+        from_stored(op.cache.format, latent_at(&op.cache, task.segment, span.start + slot + r), rank + rotary, a.row)
+        memcpy(a.turned + r * rotary, a.row + rank, rotary * sizeof(float))
         encode(op.format, a.row, rank, a.latents + r * encoded_bytes(op.format, rank))
     project(a, <Matrix*>op.matrices + task.head, rows, stride)
     for r in range(rows):
-        row, latent = a.row + r * stride, latent_at(&op.cache, task.segment, span.start + slot + r)
-        widen(format, latent + rank * element_bytes(format), row + plain, rotary, 1)
+        row = a.row + r * stride
+        memcpy(row + plain, a.turned + r * rotary, rotary * sizeof(float))
         put_key(
             format, to_stored(format, row, op.queries.width), op.queries.width,
             <char*>span.keys[(slot + r) // PAGE], (slot + r) % PAGE,
@@ -180,17 +191,33 @@ cdef void expand(const Attention* a, const Task* task, const Span* span, isize s
     project(a, <Matrix*>op.value_matrices + task.head, rows, stride)
     for r in range(rows):
         put_value(
-            format, to_stored(format, a.row + r * stride, op.out.width), op.out.width,
+            format, to_stored(format, a.row + r * stride, op.out.width), op.out.width, op.out.width,
             <char*>span.values[(slot + r) // PAGE], (slot + r) % PAGE,
         )
+
+
+cdef inline const char* attended_at(const Attend* op, const Segment* segment, isize index) noexcept nogil:
+    return latent_at(&op.cache, segment, (<int32_t*>at(&op.chosen, segment.row, 0))[index] if op.top_k else index)
+
+
+cdef void gather(const Attention* a, const Task* task, const Span* span) noexcept nogil:
+    """Pack the span's latent rows as keys, and again as values."""
+    cdef const Attend* op = a.op
+    cdef isize slot, width = op.queries.width, size = latent_bytes(&op.cache)
+    for slot in range(span.count):
+        if slot + GATHER_AHEAD < span.count:
+            expect(attended_at(op, task.segment, span.start + slot + GATHER_AHEAD), size + 63, False)
+        memcpy(a.row, attended_at(op, task.segment, span.start + slot), size)
+        put_key(a.format, <char*>a.row, width, <char*>span.keys[slot // PAGE], slot % PAGE)
+        put_value(a.format, <char*>a.row, width, a.value_width, <char*>span.values[slot // PAGE], slot % PAGE)
 
 
 cdef void open_span(const Attention* a, const Task* task, Span* span, isize index) noexcept nogil:
     """Point the span at packed keys and values, making them first if the cache is latent."""
     cdef const Attend* op = a.op
-    cdef Format format = op.cache.format
+    cdef Format format = a.format
     cdef isize page, slot, width = op.queries.width
-    cdef isize page_bytes = head_page_bytes(format, width, op.out.width)
+    cdef isize page_bytes = head_page_bytes(format, width, a.value_width)
     span.start = index * SPAN
     span.count = min(task.end - span.start, <isize>SPAN)
     for page in range(ceil_div(span.count, PAGE)):
@@ -200,10 +227,7 @@ cdef void open_span(const Attention* a, const Task* task, Span* span, isize inde
             span.keys[page] = a.pages + page * page_bytes
         span.values[page] = span.keys[page] + keys_bytes(format, width)
     if op.form == ABSORBED:
-        for slot in range(span.count):
-            memcpy(a.row, latent_at(&op.cache, task.segment, span.start + slot), width * element_bytes(format))
-            put_key(format, <char*>a.row, width, <char*>span.keys[slot // PAGE], slot % PAGE)
-            put_value(format, <char*>a.row, op.out.width, <char*>span.values[slot // PAGE], slot % PAGE)
+        gather(a, task, span)
     elif op.form == EXPANDED:
         for slot from 0 <= slot < span.count by TILE_ROWS:
             expand(a, task, span, slot, min(span.count - slot, <isize>TILE_ROWS))
@@ -226,13 +250,16 @@ cdef void load_queries(const Attention* a, const Task* task) noexcept nogil:
         normalize(a.row, width, op.gain, op.epsilon)
         apply_rope(a.row + width - op.angles.width, floats_at(&op.angles, row, 0), op.angles.width)
         widen(FP32, <char*>a.row, a.row, width, op.scale)
-        encode(op.cache.format, a.row, width, a.queries + i * a.query_bytes)
+        encode(a.format, a.row, width, a.queries + i * a.query_bytes)
 
 
 cdef inline void write_out(
-    const Attention* a, const Segment* segment, isize head, isize query, const float* total
+    const Attention* a, const Segment* segment, isize head, isize query, float* total
 ) noexcept nogil:
+    """Destroys the total."""
     cdef float* out = floats_at(&a.op.out, segment.row + query // a.group, head * a.group + query % a.group)
+    if a.format == INT8:
+        unrotate(total, a.value_width)
     widen(FP32, <char*>total, out, a.op.out.width, <float>1 / tail_of(a, total)[1])
 
 

@@ -104,16 +104,47 @@ cpdef inline isize part_floats(isize value_width) noexcept nogil:
     return round_up(value_width, STRIP) + STRIP
 
 
+cdef Rows sparse_rows(const Attend* op, Thread* t) noexcept nogil:
+    """The segments that this form of sparse attention takes.
+
+    Rows of expanded chunks are expanded while they see at most top_k positions. Every other row is absorbed,
+    as a segment of its own whose position is the last place in its list.
+    """
+    cdef Segment* segments = <Segment*>take(t, t.rows.count * sizeof(Segment))
+    cdef Rows taken = t.rows[0]
+    cdef const Segment* whole
+    cdef isize i, row, dense, count = 0
+    for i in range(t.rows.segments):
+        whole = t.rows.segment + i
+        dense = min(max(op.top_k - whole.position, 0), whole.count) if whole.expanded else 0
+        if op.form == ABSORBED:
+            for row in range(dense, whole.count):
+                segments[count].row, segments[count].count, segments[count].pages = whole.row + row, 1, whole.pages
+                segments[count].position = min(whole.position + row, op.top_k - 1)
+                count += 1
+        elif dense:
+            segments[count] = whole[0]
+            segments[count].count = dense
+            count += 1
+    taken.segments, taken.segment = count, segments
+    return taken
+
+
 cdef void run_attend(const void* arguments, Thread* t) noexcept nogil:
     cdef const Attend* op = <Attend*>arguments
     cdef Attention a
-    if op.queries.heads == 0:
+    cdef Rows wave = sparse_rows(op, t) if op.top_k else t.rows[0]
+    if op.queries.heads == 0 or wave.segments == 0:
         return
     a.op = op
     a.heads = op.queries.heads if op.form == EXPANDED else op.cache.heads
     a.group = op.queries.heads // a.heads
-    a.query_bytes = encoded_bytes(op.cache.format, op.queries.width)
-    a.part_floats = part_floats(op.out.width)
+    a.format = BF16 if op.form == EXPANDED and op.cache.format == INT8 else op.cache.format
+    a.value_width = depth_of(a.format, op.out.width)
+    if a.format == INT8 and op.form == ABSORBED:  # a group that is part latent and part rotary is summed whole
+        a.value_width = min(round_up(op.out.width, GROUP), depth_of(INT8, op.cache.key_width))
+    a.query_bytes = encoded_bytes(a.format, op.queries.width)
+    a.part_floats = part_floats(a.value_width)
     cdef isize most = max(t.rows.count, 2 * TILE_ROWS) if op.form == EXPANDED else QUERY_BLOCK  # queries in a task
     a.scores = take_floats(t, TILE_ROWS * SCORE_STRIDE)
     a.fresh = take_floats(t, TILE_ROWS * a.part_floats)
@@ -121,10 +152,10 @@ cdef void run_attend(const void* arguments, Thread* t) noexcept nogil:
     a.queries = <char*>take(t, most * a.query_bytes)
     a.totals = take_floats(t, most * a.part_floats)
     if op.form != PAGED:
-        a.pages = <char*>take(t, SPAN_PAGES * head_page_bytes(op.cache.format, op.queries.width, op.out.width))
+        a.pages = <char*>take(t, SPAN_PAGES * head_page_bytes(a.format, op.queries.width, a.value_width))
         a.latents = <char*>take(t, TILE_ROWS * encoded_bytes(op.format, op.cache.key_width))
+        a.turned = take_floats(t, TILE_ROWS * op.angles.width)
 
-    cdef Rows wave = t.rows[0]
     cdef const Segment* end = wave.segment + wave.segments
     a.block, a.split = most, False
     cdef bint may_split = t.peers > 1 and count_attention_tasks(&a, &wave) < 4 * t.peers

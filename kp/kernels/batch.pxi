@@ -38,6 +38,7 @@ cdef class Batch:
             segment.position = position
             segment.count = len(tokens) // 4
             segment.pages = <int32_t*><char*>pages
+            segment.expanded = expanded
             if len(pages) // 4 * PAGE < segment.position + segment.count or not 0 <= outputs <= segment.count:
                 raise ValueError("a chunk lacks pages, or wants more outputs than it has tokens")
             if sampling is not None:

@@ -10,11 +10,13 @@ cdef union Arguments:
     Dispatch dispatch
     Embed embed
     Encode encode
+    Index index
     Matmul matmul
     Reduce reduce
     Reply reply
     Route route
     Sample sample
+    Select select
     Store store
 
 cdef struct Op:
@@ -41,6 +43,8 @@ cdef int set_op(Op* op, str kind, dict arguments) except -1:
         op.kernel, op.arguments.embed = run_embed, arguments
     elif kind == "encode":
         op.kernel, op.arguments.encode = run_encode, arguments
+    elif kind == "index":
+        op.kernel, op.arguments.index = run_index, arguments
     elif kind == "matmul":
         op.kernel, op.arguments.matmul = run_matmul, arguments
     elif kind == "post":
@@ -53,6 +57,8 @@ cdef int set_op(Op* op, str kind, dict arguments) except -1:
         op.kernel, op.arguments.route = run_route, arguments
     elif kind == "sample":
         op.kernel, op.arguments.sample = run_sample, arguments
+    elif kind == "select":
+        op.kernel, op.arguments.select = run_select, arguments
     elif kind == "store":
         op.kernel, op.arguments.store = run_store, arguments
     elif kind == "wait":

@@ -23,6 +23,7 @@ cdef struct Segment:  # consecutive tokens of one request
     isize row, count
     isize position  # of the first
     const int32_t* pages
+    bint expanded  # the form of its latent attention
     bint sampled
     Sampling sampling
     const int32_t* history  # the request's tokens, if it has penalties

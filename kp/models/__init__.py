@@ -10,7 +10,9 @@ from kp.models.weights import Weights
 FAMILIES = (
     "deepseek_v2",
     "deepseek_v3",
+    "deepseek_v32",
     "glm4_moe_lite",
+    "glm_moe_dsa",
     "granitemoe",
     "kimi_k2",
     "kimi_k25",

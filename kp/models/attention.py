@@ -16,6 +16,7 @@ LATENT_EPSILON = 1e-6  # DeepSeek's two latent norms ignore rms_norm_eps
 class Stored:
     cache: Cache
     queries: Tensor  # or what they are made from
+    index: Cache | None = None  # the indexer's
 
 
 class Attention(Protocol):
@@ -133,17 +134,26 @@ class LatentAttention:
         self.output = weights.weight("o_proj", hidden, self.heads * self.value_width)
 
     def store(self, p: Program, x: Tensor) -> Stored:
-        blocks = [self.query_down] if self.q_rank else []
-        down = p.host_linear("qkv_a", x, blocks + self._halved(self.latent))
-        cache = Cache(1, self.rank + self.turned, 0, Home.HOST)
-        latents = down.columns(self.q_rank, down.width)
-        p.store(cache, latents, None, self.rotary, self.latent_gain, LATENT_EPSILON)
-        return Stored(cache, down.columns(0, self.q_rank) if self.q_rank else self._queries(p, x))
+        cache, down = self._store(p, x, [self.query_down] if self.q_rank else [])
+        return Stored(cache, down if self.q_rank else self._queries(p, x))
 
     def attend(self, p: Program, stored: Stored) -> tuple[Tensor, range]:
         queries = stored.queries
         if self.q_rank:
             queries = self._queries(p, p.norm(queries, self.query_gain, LATENT_EPSILON))
+        return self._attend(p, stored.cache, queries)
+
+    def _store(self, p: Program, x: Tensor, blocks: list[Block]) -> tuple[Cache, Tensor]:
+        """The written cache, and x times the blocks, which shares a product with the latents."""
+        down = p.host_linear("qkv_a", x, blocks + self._halved(self.latent))
+        cache = Cache(1, self.rank + self.turned, 0, Home.HOST)
+        start = down.width - cache.key_width
+        p.store(cache, down.columns(start, down.width), None, self.rotary, self.latent_gain, LATENT_EPSILON)
+        return cache, down.columns(0, start)
+
+    def _attend(
+        self, p: Program, cache: Cache, queries: Tensor, chosen: Tensor | None = None
+    ) -> tuple[Tensor, range]:
         rows, queries = queries.buffer.rows, queries.split(self.query_width)
         mine = p.shard.heads(self.heads, self.value_width)
         starts = [head * (self.plain + self.value_width) for head in mine]
@@ -155,18 +165,18 @@ class LatentAttention:
         out = joined.split(self.value_width)
 
         # Absorbed: queries move to the latent's space, where the host attends with all heads at once.
-        width = stored.cache.key_width
+        width, which = cache.key_width, Only.ALL if chosen else Only.ABSORBED
         absorbed = p.new(self.heads * width, rows, Home.HOST).split(width)
         latents = absorbed.columns(0, self.rank)
         to_latents = p.weight([[block._replace(transposed=True)] for block in keys])
-        p.per_head("kv_b", queries.columns(0, self.plain), to_latents, latents.some(mine), Only.ABSORBED)
+        p.per_head("kv_b", queries.columns(0, self.plain), to_latents, latents.some(mine), which)
         turned = queries.columns(self.plain, self.query_width)
-        p.copy(turned, absorbed.some(mine).columns(self.rank, width), Only.ABSORBED)
-        p.attend(stored.cache, absorbed, latents, self.rotary, self.scale, Only.ABSORBED)
-        p.per_head("kv_b", latents.some(mine), to_values, out, Only.ABSORBED)
+        p.copy(turned, absorbed.some(mine).columns(self.rank, width), which)
+        p.attend(cache, absorbed, latents, self.rotary, self.scale, which, chosen=chosen)
+        p.per_head("kv_b", latents.some(mine), to_values, out, which)
 
         maps = p.weight([[block] for block in keys]), to_values
-        p.attend(stored.cache, queries, out, self.rotary, self.scale, Only.EXPANDED, maps)
+        p.attend(cache, queries, out, self.rotary, self.scale, Only.EXPANDED, maps, chosen=chosen)
         return joined, _scaled(mine, self.value_width)
 
     def _queries(self, p: Program, x: Tensor) -> Tensor:

@@ -6,13 +6,18 @@ import numpy as np
 import pytest
 from kernel_reference import (
     FLOATS,
+    ROTATION_ERROR,
     U_BF16,
     U,
     assert_within,
     exp_error,
+    held,
     normal,
+    operand,
+    over_groups,
     product,
     rounds_to_bf16,
+    unrotate,
 )
 from kernel_rig import THREADS, Rig, assert_same_bits, chunk, write
 
@@ -43,6 +48,7 @@ SHAPES = {
     "narrowest": Shape("paged", 1, 1, 2, 2, 1),
     "wide": Shape("paged", 1, 1, 130, 130, 136),
     "absorbed": Shape("absorbed", 5, 1, 48, 10, 38),
+    "absorbed, one group": Shape("absorbed", 4, 1, 70, 10, 60),  # in int8, the values end within a group
     "expanded": Shape("expanded", 3, 1, 28, 10, 21, rank=70),
 }
 
@@ -50,11 +56,13 @@ SHAPES = {
 class Layer:
     """Attention over random requests, by the kernels and in float64."""
 
-    def __init__(self, core, rng, shape, kv, lengths, format="fp32"):
+    def __init__(self, core, rng, shape, kv, lengths, format="fp32", top_k=0):
         self.core, self.shape, self.kv, self.format = core, shape, kv, format
         self.rotary = Rotary(tuple(1e4 ** -(np.arange(0, shape.turned, 2) / shape.turned)), 1.1)
         self.scale = 1.5 * shape.width**-0.5
         self.gain = 1 + normal(rng, shape.value_width) / 4 if shape.form == "absorbed" else None
+        if kv == "int8":  # a last bit could move a whole step, so what is rounded must be known exactly
+            self.rotary, self.scale, self.gain = Rotary((0.0,) * (shape.turned // 2), 1.0), 0.25, None
         self.maps = [
             normal(rng, shape.heads, width, shape.rank) / 8
             for width in (shape.width - shape.turned, shape.value_width)
@@ -67,6 +75,10 @@ class Layer:
         self.requests = [[normal(rng, length, *size) for size in sizes] for length in lengths]  # q, k, v
         counts = [-(-length // core.PAGE) for length in lengths]
         self.pages = np.split(rng.permutation(sum(counts)), np.cumsum(counts)[:-1])
+        self.top_k = top_k
+        for request in self.requests if top_k else ():
+            chosen = [np.sort(rng.permutation(row + 1)[:top_k]) for row in range(len(request[0]))]
+            request.append(np.int32([np.resize(row, top_k) for row in chosen]).view(np.float32))
 
     def run(self, steps, threads=1, last_only=False):
         """Each request's outputs. A step is a list of (request, start, stop)."""
@@ -85,7 +97,7 @@ class Layer:
         with rig.start(tokens, threads=threads, **options) as executor:
             for step in steps:
                 asked = [(i, stop - 1 if last_only else start, stop) for i, start, stop in step]
-                for which, (tensor, cuts) in enumerate(zip(inputs, (asked, step, step), strict=True)):
+                for which, (tensor, cuts) in enumerate(zip(inputs, (asked, step, step, asked), strict=False)):
                     write(executor, tensor, np.vstack([self.requests[i][which][a:b] for i, a, b in cuts]))
                 expanded = shape.form == "expanded"
                 executor.run(
@@ -119,22 +131,29 @@ class Layer:
             out = rig.new(shape.heads * shape.value_width, rows).split(shape.value_width)
         maps = tuple(rig.weight(*each) for each in self.maps) if shape.form == "expanded" else None
         only = Only.ALL if paged else Only[shape.form.upper()]
-        program.attend(cache, queries, out, self.rotary, self.scale, only, maps)
-        return (queries, keys, values), out
+        chosen = rig.new(self.top_k, rows) if self.top_k else None
+        program.attend(cache, queries, out, self.rotary, self.scale, only, maps, chosen=chosen)
+        return [queries, keys, values] + [chosen] * bool(chosen), out
 
     def check(self, actual, request=0):
         """Each quantity is a pair: its value, and a bound on the kernels' distance from that."""
         shape = self.shape
-        q, k, v = (x.astype(np.float64) for x in self.requests[request])
+        q, k, v = (x.astype(np.float64) for x in self.requests[request][:3])
         q, k, v = self._rope(q * self.scale), self._rope(k), np.stack([v, 0 * v])
-        narrow = self.kv == "bf16" and rounds_to_bf16(self.core)
+        spans = "bf16" if (self.kv, shape.form) == ("int8", "expanded") else self.kv
+        narrow = spans == "bf16" and rounds_to_bf16(self.core)
+        visible = np.tri(q.shape[1], dtype=bool)
+        if self.top_k:
+            visible[:] = False
+            np.put_along_axis(visible, self.requests[request][3].view(np.int32), True, axis=1)
         if self.gain is not None:
             latent = k[0, ..., : shape.value_width]
             latent *= self.gain / np.sqrt((latent**2).mean(axis=-1, keepdims=True) + EPSILON)
             k[1, ..., : shape.value_width] = (
                 ((shape.value_width + 3) / 2 + 5) * U * abs(latent)
             )  # as any norm
-        q, k, v = self._stored(q) if narrow else q, self._stored(k), self._stored(v)
+        q = self._stored(q, spans, operand) if narrow or spans == "int8" else q
+        k, v = self._stored(k, self.kv), self._stored(v, self.kv)
         for head in range(shape.heads):
             keys, values = (x[:, :, head * shape.kv_heads // shape.heads] for x in (k, v))
             if shape.form == "absorbed":
@@ -142,12 +161,13 @@ class Layer:
             elif shape.form == "expanded":
                 latent = keys[0, :, : shape.rank].astype(np.float32)
                 plain, values = (
-                    self._stored(np.stack(product(self.core, self.format, latent, w[head])))
+                    self._stored(np.stack(product(self.core, self.format, latent, w[head])), spans)
                     for w in self.maps
                 )
-                keys = np.concatenate([plain, keys[..., shape.rank :]], axis=-1)
+                keys = np.concatenate([plain, self._stored(keys[..., shape.rank :], spans)], axis=-1)
             assert_within(
-                actual[:, head], *attention(q[:, :, head], keys, values, self.core.SPAN_POSITIONS, narrow)
+                actual[:, head],
+                *attention(q[:, :, head], keys, values, visible, self.core.SPAN_POSITIONS, narrow),
             )
 
     def _rope(self, x):
@@ -163,20 +183,23 @@ class Layer:
         )
         return np.stack([terms.sum(axis=0), 6 * U * abs(terms).sum(axis=0)])
 
-    def _stored(self, pair):
-        """Round to the cache's format. Rounding keeps order, so few bf16 values are left in any doubt."""
+    def _stored(self, pair, format, as_int8=held):
+        """Round to a format. Rounding keeps order, so few bf16 values are left in any doubt."""
         value, error = pair
+        if format == "int8":  # the error is that of working on rotated values, and rotating them back
+            rotated = as_int8(self.core, "int8", value.reshape(-1, value.shape[-1]).astype(np.float32))
+            pair = np.stack([unrotate(rotated), ROTATION_ERROR * over_groups(np.max, abs(rotated))])
+            return pair[..., : value.shape[-1]].reshape(2, *value.shape)
         low, middle, high = (
-            (value + side * error).astype(FLOATS[self.kv]).astype(np.float64) for side in (-1, 0, 1)
+            (value + side * error).astype(FLOATS[format]).astype(np.float64) for side in (-1, 0, 1)
         )
         return np.stack([middle, np.maximum(high - middle, middle - low)])
 
 
-def attention(queries, keys, values, span, narrow):
-    """One head's causal attention, and a bound on its error, from (value, error) pairs."""
+def attention(queries, keys, values, visible, span, narrow):
+    """One head's attention, and a bound on its error, from (value, error) pairs."""
     (q, dq), (k, dk), (v, dv) = queries, keys, values
     count, width = q.shape
-    visible = np.tri(count, dtype=bool)
     scores = np.where(visible, q @ k.T, -np.inf)
     scores -= scores.max(axis=1, keepdims=True)
     p = np.exp(scores)
@@ -197,7 +220,7 @@ def cut_at(*edges):
     return [[(0, start, stop)] for start, stop in pairwise(edges)]
 
 
-@pytest.fixture(params=["bf16", "fp32"])
+@pytest.fixture(params=["bf16", "int8", "fp32"])
 def kv(request):
     return request.param
 
@@ -253,6 +276,7 @@ def test_spans_whose_parts_do_not_fit_at_once_run_in_waves(core, rng):
         assert_same_bits(actual[-1], expected[-1])
 
 
+@pytest.mark.parametrize("kv", ["bf16", "fp32"])
 def test_latents_expand_through_weights_of_every_format(core, format, kv, rng):
     layer = Layer(core, rng, Shape("expanded", 2, 1, 50, 16, 40, rank=150), kv, [77], format)
 
@@ -266,6 +290,45 @@ def test_latent_attention_at_deepseeks_widths(core, shape, rng):
     layer = Layer(core, rng, shape, "bf16", [67], "int8")
 
     layer.check(layer.run(cut_at(0, 66, 67), threads=2)[0])
+
+
+def test_int8_latents_at_deepseeks_widths(core, rng):
+    layer = Layer(core, rng, Shape("absorbed", 16, 1, 576, 64, 512), "int8", [67])
+
+    layer.check(layer.run(cut_at(0, 66, 67), threads=2)[0])
+
+
+@pytest.mark.parametrize(("key_width", "value_width"), [(64, 64), (128, 128), (576, 0)])
+def test_an_int8_page_is_about_half_a_bf16_one(core, key_width, value_width):
+    ours, theirs = (
+        core.head_page_bytes(core.Format[name], key_width, value_width) for name in ("INT8", "BF16")
+    )
+    assert 0.5 < ours / theirs < 0.53
+
+
+@pytest.mark.parametrize("top_k", [1, 40, 300])  # the last is two spans
+def test_sparse_attention_reads_each_rows_own_positions(core, kv, top_k, rng):
+    layer = Layer(core, rng, SHAPES["absorbed"], kv, [340, 45], top_k=top_k)
+
+    whole = layer.run([[(0, 0, 340), (1, 0, 45)]])
+
+    layer.check(whole[0])
+    assert_same_bits(layer.run(cut_at(0, 39, 41, 299, 338, 339, 340), threads=3)[0], whole[0])
+    for actual, expected in zip(
+        layer.run([[(1, 0, 45), (0, 0, 340)]], 2, last_only=True), whole[:2], strict=True
+    ):
+        assert_same_bits(actual[-1], expected[-1])
+
+
+def test_sparse_attention_expands_only_the_rows_that_attend_to_all_they_see(core, kv):
+    sparse, dense = (
+        Layer(core, np.random.default_rng(0), SHAPES["expanded"], kv, [90], top_k=k) for k in (70, 0)
+    )
+
+    [actual] = sparse.run(cut_at(0, 90), threads=2)
+
+    assert_same_bits(actual[:70], dense.run(cut_at(0, 90))[0][:70])
+    assert np.isnan(actual[70:]).all()
 
 
 @pytest.mark.parametrize("trend", [-1, 0, 1], ids=["falling", "level", "rising"])
