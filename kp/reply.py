@@ -37,18 +37,11 @@ class Reply:
         self._reasoning_tokens = 0
         self._sent = 0, 0, 0, 0  # how many tokens, and items of the parser's three lists, pieces have carried
         self._error: BaseException | None = None
-<<<<<<< HEAD
-        self.sequence = Generation(request.token_ids, params, end_tokens, max_context, self._push, self._end)
-        self.sequence.watched = stream
-
-    def cancel(self) -> None:
-        self.sequence.cancelled = True
-=======
         mask = (lambda: grammar.mask) if grammar else None
         self.sequence = Generation(
             request.token_ids, params, self._ends, model.max_context, self._push, self._end, mask
         )
->>>>>>> 9b9a4b5 (Read reasoning and tool calls, and enforce schemas, patterns and tool choice)
+        self.sequence.watched = stream
 
     def _push(self, token: int) -> bool:
         """True if the answer is over."""
