@@ -60,11 +60,8 @@ _ELSEWHERE: Json = {
     **dict.fromkeys(("echo", "logprobs", "top_logprobs", "return_token_ids"), False),
     "n": 1,
     "best_of": 1,
-<<<<<<< HEAD
     "tool_choice": "auto",
     "parallel_tool_calls": True,
-=======
->>>>>>> 9b9a4b5 (Read reasoning and tool calls, and enforce schemas, patterns and tool choice)
 }
 
 
