@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kp.errors import ContextError
+from kp.errors import ContextError, KpError
 from kp.request import Completion, Piece, Request, SamplingParams
 from kp.server.fields import Fields
 from kp.server.wire import Json, event
@@ -157,10 +157,22 @@ def read_thinking(body: Fields, effort: str | None = None) -> Json:
     """Template options. Models have one level of thinking, so an effort or a budget only turns it on."""
     options: Json = {}
     if effort is not None:
-        options["thinking"] = effort not in ("none", "minimal")
+        options["thinking"] = effort != "none"
     if thinking := body.child("thinking"):
         options["thinking"] = thinking.choice("type", ("enabled", "adaptive", "disabled")) != "disabled"
     return options | body.get("chat_template_kwargs", dict, {})
+
+
+def prefer_thinking(llm: "LLM", messages: list[Json], options: Json, default: bool | None = None) -> Json:
+    """Agents ask every model to think, so for them it is a wish, as is a default. Turning it off is not."""
+    wish = options.get("thinking", default)
+    if wish is None or options.get("thinking") is False or "enable_thinking" in options:
+        return options
+    try:
+        llm.tokenizer.chat.render(messages, options={"thinking": wish})
+    except KpError:  # if thinking was not the cause, preparing the request finds it again
+        return options | {"thinking": None}
+    return options | {"thinking": wish}
 
 
 def function_tool(tool: Fields, schema: str) -> Json:

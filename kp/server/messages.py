@@ -2,13 +2,25 @@
 
 import json
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from kp.errors import KpError
 from kp.request import Completion, Request, Usage
 from kp.server.blocks import Block, BlocksCall, blocks_of
-from kp.server.call import function_tool, join_text, read_sampling, read_schema, read_thinking, tool_call
+from kp.server.call import (
+    function_tool,
+    join_text,
+    prefer_thinking,
+    read_sampling,
+    read_schema,
+    read_thinking,
+    tool_call,
+)
 from kp.server.fields import Fields
 from kp.server.wire import Json, loads, named_event
+
+if TYPE_CHECKING:
+    from kp.llm import LLM
 
 _BLOCKS_OF_ROLE = {
     "system": ("text",),
@@ -29,7 +41,7 @@ class MessagesCall(BlocksCall):
     keep_alive = named_event("ping")
 
     def _read(self, body: Fields) -> list[Request]:
-        messages, options = read_conversation(body)
+        messages, options = read_conversation(self.llm, body)
         for edit in body.child("context_management").children("edits"):
             edit.choice("type", ("clear_thinking_20251015",))  # the chat template decides about old thinking
         shape = body.child("output_config").child("format") or body.child("output_format")
@@ -40,11 +52,17 @@ class MessagesCall(BlocksCall):
             return [self.llm.prepare(messages, params, **options)]
         # A last turn of the assistant's is the start of its answer.
         *messages, start = messages
-        if options["tools"] or options["template_options"]["thinking"] or shape or start.get("tool_calls"):
+        if (
+            options["tools"]
+            or options["template_options"].get("thinking")
+            or shape
+            or start.get("tool_calls")
+        ):
             raise KpError(
                 "messages ends with the assistant's turn, which kp cannot continue along with tools, "
                 "thinking or an output format; end with the user's turn."
             )
+        options["template_options"]["thinking"] = False  # or the text would begin the reasoning
         tokens = self.llm.prepare(messages, **options).token_ids
         begun = self.llm.tokenizer.encode(start["content"], add_special_tokens=False)
         return [self.llm.prepare([*tokens, *begun], params)]
@@ -86,7 +104,7 @@ class MessagesCall(BlocksCall):
         return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": usage}
 
 
-def read_conversation(body: Fields) -> tuple[list[Json], Json]:
+def read_conversation(llm: "LLM", body: Fields) -> tuple[list[Json], Json]:
     """What `read_chat` gives for the same conversation."""
     system = join_text(body.parts("system"))
     messages: list[Json] = [{"role": "system", "content": system}] if system else []
@@ -111,7 +129,7 @@ def read_conversation(body: Fields) -> tuple[list[Json], Json]:
         "tools": [function_tool(tool, "input_schema") for tool in tools] or None,
         "tool_choice": named or ("required" if kind == "any" else kind),
         "parallel_tool_calls": not choice.get("disable_parallel_tool_use", bool),
-        "template_options": {"thinking": False} | read_thinking(body),
+        "template_options": prefer_thinking(llm, messages, read_thinking(body), default=False),
     }
 
 

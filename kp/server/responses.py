@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING, Any
 from kp.request import MAX_LOGPROBS, Completion, Piece, Request
 from kp.server import logprobs
 from kp.server.blocks import Block, BlocksCall, blocks_of
-from kp.server.call import function_tool, join_text, read_sampling, read_schema, read_thinking, tool_call
+from kp.server.call import (
+    function_tool,
+    join_text,
+    prefer_thinking,
+    read_sampling,
+    read_schema,
+    read_thinking,
+    tool_call,
+)
 from kp.server.fields import Fields
 from kp.server.history import History
 from kp.server.wire import Json, named_event
@@ -66,13 +74,15 @@ class ResponsesCall(BlocksCall):
         if isinstance(choice, dict):
             named = body.child("tool_choice")
             choice = {"type": named.choice("type", ("function",)), "function": {"name": _full_name(named)}}
+        messages = [{"role": "system", "content": system}, *self._messages] if system else self._messages
+        thinking = read_thinking(body, body.child("reasoning").get("effort", str))
         request = self.llm.prepare(
-            [{"role": "system", "content": system}, *self._messages] if system else self._messages,
+            messages,
             params,
             tools=self._read_tools(body) or None,
             tool_choice=choice,
             parallel_tool_calls=body.get("parallel_tool_calls", bool, True),
-            template_options=read_thinking(body, body.child("reasoning").get("effort", str)),
+            template_options=prefer_thinking(self.llm, messages, thinking),
         )
         return [request]
 

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 # Longer than clients and load balancers keep an idle connection, so that they close it first.
 _IDLE_CONNECTION_SECONDS = 75
+_UNREAD_SECONDS = 300  # a client that has vanished, or stopped reading, then gives up its place
 _LAST_WRITES_SECONDS = 2
 
 
@@ -75,5 +76,6 @@ def _listen(settings: Settings) -> socket.socket:
         raise KpError(
             f"cannot listen on {host} port {port} ({error}); give another --host or --port."
         ) from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit it
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)  # connections inherit both
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * _UNREAD_SECONDS)
     return listener

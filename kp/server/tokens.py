@@ -1,6 +1,5 @@
 """The endpoints that need only the tokenizer."""
 
-from collections.abc import Sequence
 from numbers import Integral
 from typing import TYPE_CHECKING
 
@@ -9,6 +8,7 @@ from kp.server.chat import read_chat
 from kp.server.fields import Fields
 from kp.server.messages import read_conversation
 from kp.server.wire import Json
+from kp.text.tools import Tools
 
 if TYPE_CHECKING:
     from kp.llm import LLM
@@ -18,10 +18,8 @@ def tokenize(llm: "LLM", body: Fields) -> Json:
     """The text is `prompt`, as in vLLM, or `content`, as in llama.cpp."""
     body.refuse({"with_pieces": False, "return_token_strs": False, "parse_special": True})
     body.refuse({"add_generation_prompt": True, "continue_final_message": False, "chat_template": None})
-    tokens: Sequence[int]
     if body.raw("messages") is not None:
-        messages, options = read_chat(body)
-        tokens = llm.prepare(messages, **options).token_ids
+        tokens = _encode_chat(llm, *read_chat(body))
     elif (text := body.get("content", str)) is not None:
         tokens = llm.tokenizer.encode(text, body.get("add_special", bool, False))
     else:
@@ -38,5 +36,11 @@ def detokenize(llm: "LLM", body: Fields) -> Json:
 
 
 def count(llm: "LLM", body: Fields) -> Json:
-    messages, options = read_conversation(body)
-    return {"input_tokens": len(llm.prepare(messages, **options).token_ids)}
+    return {"input_tokens": len(_encode_chat(llm, *read_conversation(llm, body)))}
+
+
+def _encode_chat(llm: "LLM", messages: list[Json], options: Json) -> list[int]:
+    """Unlike `LLM.prepare`, it takes a conversation that is too long: clients count to shorten one."""
+    tools = Tools.check(options["tools"], options["tool_choice"], options["parallel_tool_calls"])
+    text = llm.tokenizer.chat.render(messages, tools, options["template_options"])
+    return llm.tokenizer.encode(text, add_special_tokens=False)
