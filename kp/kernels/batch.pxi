@@ -56,7 +56,8 @@ cdef class Batch:
                 segment.count = outputs
                 self.add(1, segment, <int32_t*><char*>tokens + len(tokens) // 4 - outputs, first, expanded)
                 if sampling is not None:
-                    self.steer(self.rows[1] + self.sets[3].count - outputs, outputs, sampling.given, sampling.masks)
+                    first = self.sets[SUBSETS].count - outputs
+                    self.steer(self.rows[1] + first, outputs, sampling.given, sampling.masks)
 
     cdef int steer(self, Row* rows, isize count, bytes given, tuple masks) except -1:
         cdef isize i
