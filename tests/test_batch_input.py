@@ -151,6 +151,7 @@ BAD_OBJECTS = [
     (b'{"prompt": "a", "messages": []}', "both"),
     (b'{"messages": "a"}', "list of messages"),
     (b'{"prompt": "a", "stream": true}', "^stream"),
+    (b'{"prompt": "a", "ignore_eos": "no"}', "true or false"),
     (b'{"prompt": "a", "n": 2}', "^n is not"),
     (b'{"prompt": "a", "temperature": NaN}', "^temperature"),
     (b'{"prompt": "a", "logit_bias": {"x": 1}}', "^logit_bias"),

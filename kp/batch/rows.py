@@ -16,6 +16,7 @@ Id = str | int | float
 
 _SAMPLING = {field.name for field in fields(SamplingParams)}
 _CHAT = {"tools", "tool_choice", "parallel_tool_calls", "template_options"}  # keywords of LLM.prepare
+_SWITCHES = {"ignore_eos", "skip_special_tokens", "parallel_tool_calls"}  # to the library, "no" is true
 _ALIASES = {
     "max_completion_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
@@ -117,6 +118,8 @@ def arguments(asked: dict[str, Any], settings: Settings) -> tuple[Any, SamplingP
         own = _ALIASES.get(name, name)
         if own in named and named[own] != value:
             raise KpError(f"{own} is given twice, under two names; remove one.")
+        if own in _SWITCHES and not isinstance(value, bool):
+            raise KpError(f"{name} is {json.dumps(value)[:40]}; give true or false.")
         named[own] = value
     if isinstance(bias := named.get("logit_bias"), dict):
         try:
