@@ -56,13 +56,20 @@ def reference():
     torch.set_num_threads(threads)
 
 
-@pytest.mark.parametrize(("name", "workers"), [(SMOL, None), (GRANITE, None), (GRANITE, 2), (GRANITE, 3)])
-def test_default_settings_are_as_accurate_as_q8_0(reference, name, workers):
+@pytest.mark.parametrize(
+    ("name", "plan"),
+    [
+        (SMOL, {}),
+        *((GRANITE, plan) for plan in ({}, {"workers": 2}, {"workers": 3}, {"hosts": ["localhost"] * 2})),
+    ],
+    ids=str,
+)
+def test_default_settings_are_as_accurate_as_q8_0(reference, name, plan):
     tokens, logprobs, q8_divergence = reference(name)
 
-    with LLM(name, workers=workers) as llm:
+    with LLM(name, **plan) as llm:
         divergence = mean_divergence(logprobs, (torch.from_numpy(llm.logits(text)) for text in tokens))
 
     ratio = divergence / q8_divergence
-    print(f"\n{name}, workers={workers}: KL {divergence:.5f}, Q8_0 {q8_divergence:.5f}, ratio {ratio:.3f}")
+    print(f"\n{name}, {plan}: KL {divergence:.5f}, Q8_0 {q8_divergence:.5f}, ratio {ratio:.3f}")
     assert ratio <= 1.1

@@ -69,7 +69,7 @@ class Cluster:
             ranks.send("load", [()] * len(names))
             for tick in with_progress(LOAD_TICKS):
                 ranks.wait(lambda: min(pulse.progress for pulse in ranks.pulses) > tick)  # noqa: B023
-            tokens = ranks.receive()
+            tokens, ranks.loaded = ranks.receive(), True
             smallest = tokens.index(min(tokens))
             options = replace(options, cache_tokens=tokens[smallest])
             topology, seats = machines[smallest]

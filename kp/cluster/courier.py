@@ -93,6 +93,10 @@ class Courier:
                 self._transfer(sends, {h: inbox[starts[h] : starts[h + 1]] for h in others if sent[h]})
             self._hatch.finish()
 
+    def close(self) -> None:
+        """Waits for every rank."""
+        MPI.Finalize()
+
     def _transfer(self, sends: Mapping[int, Memory], receives: Mapping[int, Memory]) -> dict[int, int]:
         """Returns how many bytes came from each host. Messages between two hosts keep their order."""
         requests = [self._world.Irecv(box, host) for host, box in receives.items()]

@@ -9,6 +9,7 @@ import socket
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NoReturn
@@ -132,14 +133,13 @@ class Rank(logging.Handler):
                     raise
                 except KpError as refusal:
                     self._send(refusal)
-        except (EOFError, ConnectionError, TimeoutError):
+        except EOFError:
             self._leave(together=True)
         except WorkerError as error:
             self._send(error)
         except Exception as error:
-            if not type(error).__module__.startswith("mpi4py"):
-                raise
-            self._send(Broken(" ".join(str(error).split())[:200]))
+            traceback.print_exc()
+            self._send(Broken(" ".join(repr(error).split())[:200]))
         with suppress(EOFError, OSError):
             while True:
                 self._connection.recv()
@@ -202,8 +202,8 @@ class Rank(logging.Handler):
             signal.alarm(SILENCE_SECONDS)
             if self._host:
                 self._host.close()
-            sys.exit(0)  # mpi4py ends MPI, which waits for every rank
-        os._exit(1)
+            self._courier.close()
+        os._exit(0 if together else 1)
 
 
 def main() -> None:

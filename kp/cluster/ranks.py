@@ -32,6 +32,7 @@ class Ranks:
         ]
         self.pulses = [Pulse(0, ())] * len(hosts)
         self.interrupted = False  # any thread may set it, to end a wait
+        self.loaded = False
         self._healthy = False
         self._held = ExitStack()
         self._sockets: dict[int, socket.socket] = {}
@@ -154,7 +155,7 @@ class Ranks:
         elif isinstance(message, Broken):
             if self._hung_up.poll(1):
                 self._lost(rank)
-            self._fail(f"MPI failed on host {self.names[rank]} ({message.cause}); {_NETWORK}")
+            self._fail(f"the rank on host {self.names[rank]} failed with {message.cause}; {_NETWORK}")
         else:
             self._replies[rank] = message
 
@@ -182,7 +183,7 @@ class Ranks:
         first = self._by_descriptor[ended[0][0]]
         self._fail(
             f"the rank on {self._named({first})} was killed, crashed or lost its link"
-            f"{self._job.last_words()}; load the model again"
+            f"{self._job.last_words()}; {'load the model again' if self.loaded else _NETWORK}"
         )
 
     def _silent(self, ranks: set[int]) -> NoReturn:
@@ -196,7 +197,7 @@ class Ranks:
 
     def _fail(self, message: str) -> NoReturn:
         self._healthy = False
-        raise WorkerError(f"{message}.")
+        raise WorkerError(f"{message}.") from None
 
 
 _NETWORK = "check the network between the hosts, and name its interface in KP_MPIEXEC"

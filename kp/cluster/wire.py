@@ -25,7 +25,7 @@ class Notice(NamedTuple):
 
 
 class Broken(NamedTuple):
-    """An MPI call failed, most likely because another rank has died."""
+    """A rank's exception: most likely from MPI, because another rank has died."""
 
     cause: str
 

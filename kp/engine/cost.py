@@ -131,7 +131,7 @@ def expert_values(op: Op) -> list[int]:
 
 def top_k(op: Op) -> int:
     """How many experts a row of this op visits; 0 if it is not routed."""
-    return choices.width // 2 if (choices := op.reads.get("choices")) else 0
+    return choices.width // 2 if op.kind == "matmul" and (choices := op.reads.get("choices")) else 0
 
 
 def _values(weight: Weight) -> int:

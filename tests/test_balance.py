@@ -1,0 +1,110 @@
+"""Placing experts by a recorded load, and what the plan says of a real cluster."""
+
+import json
+from collections import Counter
+
+import numpy as np
+import pytest
+import tiny
+from test_cost import V3
+
+from kp import LLM, KpError
+from kp.balance import balance, busiest
+from kp.checkpoint.config import Config
+from kp.engine.blueprint import Options
+from kp.engine.cost import Load
+from kp.engine.load_file import add_load, read_load
+from kp.engine.spreading import Machine, first_fit, holdings, routers
+from kp.engine.traffic import traffic
+from kp.numa.topology import Topology
+from kp.plan import Holder, in_runs
+
+
+def holders(hosts, workers):
+    return tuple(Holder(host, worker, 1) for host in range(hosts) for worker in range(workers))
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_placement_holds_every_expert_and_keeps_its_limits(seed):
+    rng = np.random.default_rng(seed)
+    groups, hosts, workers = rng.choice([1, 4, 8]), rng.integers(1, 7), rng.integers(1, 5)
+    experts, extra = groups * rng.integers(1, 20), int(rng.integers(0, 20))
+    homes = tuple(h._replace(size=rng.choice([1, 3]) if seed % 2 else 1) for h in holders(hosts, workers))
+    copies = balance(rng.pareto(1.5, experts) * 100, groups, homes, extra)
+    assert list(copies) == sorted(set(copies)) and len(copies) <= experts + extra
+    assert {copy.expert for copy in copies} == set(range(experts))
+    assert {copy[1:] for copy in copies} <= {home[:2] for home in homes}
+    if seed % 2 == 0:
+        assert max(Counter(copy[1:] for copy in copies).values()) <= len(copies) / len(homes) + 2
+
+
+@pytest.mark.parametrize(("hosts", "groups"), [(2, 8), (8, 8), (4, 4)])
+def test_a_routing_group_stays_on_one_host(hosts, groups):
+    load = np.random.default_rng(0).pareto(2, 64) * 100
+    copies = balance(load, groups, holders(hosts, 2), 0)
+    assert len({(copy.expert * groups // 64, copy.host) for copy in copies}) == groups
+
+
+def test_a_hot_expert_is_copied_and_an_even_load_is_not():
+    homes, hot = holders(1, 8), [8000] + [1000] * 31
+    assert busiest(hot, in_runs(32, homes), homes) > 2.2
+    assert busiest(hot, balance(hot, 1, homes, 8), homes) < 1.1
+    assert len(balance([1000] * 32, 1, homes, 8)) == 32
+
+
+def test_a_record_counts_every_choice_and_adds_up(checkpoint, tmp_path):
+    path, experts = tmp_path / "load.json", None
+    for runs in (1, 2):
+        with LLM(checkpoint("granite"), workers=2, record_load=path) as llm:
+            llm.logits(tiny.prompt(50))
+            load = llm.expert_load()
+        experts = dict.fromkeys(load.routers, 7)
+        assert load.by_expert.sum(axis=1).tolist() == [150, 150]
+        assert [*read_load(path, experts).values()] == (runs * load.by_expert).tolist()
+
+
+def test_uniform_routing_uses_every_expert_equally(checkpoint):
+    with LLM(checkpoint("deepseek"), _uniform_routing=True) as llm:
+        llm.logits(tiny.prompt(48))
+        assert (llm.expert_load().by_expert == 12).all()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": "notes"}, "not a record"),
+        ({"version": 2}, "version 2"),
+        ({"layers": {"a": [1, 2, 3]}}, "another model"),
+        ({"layers": {"a": [1, 2], "b": [1, 2]}}, "differs at b"),
+        ({"layers": {"a": [1, -2]}}, "whole number"),
+    ],
+)
+def test_a_wrong_record_is_refused_and_kept(tmp_path, change, message):
+    tiny.edit_json(path := add_load(tmp_path / "load.json", {"a": [1, 2]}), **change)
+    before = path.read_text()
+    with pytest.raises(KpError, match=message):
+        add_load(path, {"a": [1, 2]})
+    assert path.read_text() == before
+
+
+def test_a_version_1_record_opens(tmp_path):
+    (path := tmp_path / "load.json").write_text(
+        json.dumps({"format": "kp expert load", "version": 1, "layers": {"a": [3]}})
+    )
+    assert read_load(path, {"a": 1}) == {"a": [3]}
+
+
+def test_v3_on_16_by_16_has_an_expert_on_each_worker_and_bounded_traffic():
+    topology, config = Topology.described(16, 38, 32 << 30), Config(V3)
+    machine = Machine(topology, topology.seats())
+    blueprint = first_fit(config, Options(), [machine] * 16, lambda s: machine.fit(config, Options(), 5, s))
+    for name, router in routers(blueprint.whole).items():
+        assert (holdings(blueprint.design, name, router)[1] == np.eye(256)).all()
+    for layout in blueprint.layouts:
+        downs = {op.reads["weight"] for op in layout.ops if op.label == "experts down"}
+        assert len(downs) == 58 and all(sum(map(all, down.sizes)) == 1 for down in downs)
+
+    # A token keeps 4 groups, which lie on 8 hosts. It goes out in int8 with scales, and returns in bf16.
+    moved, row_bytes = traffic(blueprint, Load(128, 512, 1, 16)), 7168 * 3
+    assert moved.exchanges == 2 * 58
+    assert 4 * row_bytes < moved.total_bytes / (128 * 58) < 5.5 * row_bytes * 1.1
