@@ -8,33 +8,25 @@ from numpy.typing import NDArray
 
 from kp.plan import Copies, Copy, Holder
 
-_EVEN_ENOUGH = 1.01  # the busiest holder's load over the mean, below which no more copies are made
+# Texts differ in load as tokens do, along the experts that are chosen together, but less: by this share of
+# the tokens' covariance. Spreading such experts keeps a placement even on other texts than the recorded one.
+_DRIFT = 0.2
 
 Floats = NDArray[np.float64]
 
 
-def balance(load: Sequence[float], groups: int, holders: Sequence[Holder], most_copies: int) -> Copies:
-    """The placement with the fewest extra copies that is even enough, or else the most even one."""
-    weights = np.asarray(load, np.float64) + 1  # an expert that was never seen still takes room
-    most_copies = min(most_copies, len(load) * (len(holders) - 1))
-    best: tuple[float, Copies] = np.inf, ()
-    for extra in sorted({most_copies >> shift for shift in range(most_copies.bit_length() + 1)}):
-        copies = _place(weights, _multiply(weights, extra, len(holders)), groups, holders)
-        if (excess := busiest(weights, copies, holders)) < best[0]:
-            best = excess, copies
-        if excess <= _EVEN_ENOUGH:
-            break
-    return best[1]
-
-
-def busiest(load: Sequence[float] | Floats, copies: Copies, holders: Sequence[Holder]) -> float:
-    """The busiest holder's load over the mean, by size. An expert's copies share its load equally."""
-    experts = [copy.expert for copy in copies]
-    index = {holder[:2]: i for i, holder in enumerate(holders)}
-    shares = (np.asarray(load) / np.bincount(experts))[experts]
-    loads = np.bincount([index[copy[1:]] for copy in copies], shares, len(holders))
-    sizes = np.array([holder.size for holder in holders])
-    return float((loads / sizes).max() * sizes.sum() / loads.sum())
+def balance(pairs: NDArray[np.int64], groups: int, holders: Sequence[Holder], most_copies: int) -> Copies:
+    """pairs[i, j] counts the rows that chose both experts. Copies are made only if they even out the load."""
+    load = pairs.diagonal() + 1.0  # an expert that was never seen still takes room
+    rows = load.sum() ** 2 / (
+        pairs.sum() + len(load)
+    )  # each adds top_k to the diagonal, and its square in all
+    squares = (1 - _DRIFT) * np.outer(load, load) + _DRIFT * rows * pairs
+    extras = {0, min(most_copies, len(load) * (len(holders) - 1))}
+    placed = (
+        _place(load, squares, _multiply(load, extra, len(holders)), groups, holders) for extra in extras
+    )
+    return min(placed, key=lambda item: item[0])[1]
 
 
 def _multiply(load: Floats, extra: int, most: int) -> NDArray[np.int64]:
@@ -45,9 +37,11 @@ def _multiply(load: Floats, extra: int, most: int) -> NDArray[np.int64]:
     return counts
 
 
-def _place(load: Floats, counts: NDArray[np.int64], groups: int, holders: Sequence[Holder]) -> Copies:
+def _place(
+    load: Floats, squares: Floats, counts: NDArray[np.int64], groups: int, holders: Sequence[Holder]
+) -> tuple[float, Copies]:
     """First over islands of hosts, then within each. A routing group's experts stay on one island, so that
-    a token visits few hosts; their further copies go wherever the load is least."""
+    a token visits few hosts; their further copies go wherever the load is least. Returns the cost too."""
     hosts = holders[-1].host + 1
     count = gcd(groups, hosts)
     islands = [[holder for holder in holders if holder.host * count // hosts == i] for i in range(count)]
@@ -61,14 +55,30 @@ def _place(load: Floats, counts: NDArray[np.int64], groups: int, holders: Sequen
     for items in (bundles, further):
         _pack(items, shares, sizes, held)
 
-    copies = []
+    cost, copies, squares = 0.0, set(), squares / np.outer(counts, counts)
     for island, experts in zip(islands, held, strict=True):
         parts: list[list[int]] = [[] for _ in island]
-        _pack([[expert] for expert in experts], shares, [holder.size for holder in island], parts)
-        copies += [
-            Copy(e, *holder[:2]) for holder, part in zip(island, parts, strict=True) for e in set(part)
-        ]
-    return tuple(sorted(copies))
+        _pack([[expert] for expert in experts], shares, sizes := [holder.size for holder in island], parts)
+        order, homes = np.concatenate(parts).astype(int), np.repeat(range(len(parts)), [*map(len, parts)])
+        cost += _swap(squares[np.ix_(order, order)], homes, np.array(sizes))
+        copies |= {Copy(e, *island[home][:2]) for e, home in zip(order.tolist(), homes, strict=True)}
+    return cost, tuple(sorted(copies))
+
+
+def _swap(squares: Floats, homes: NDArray[np.int64], sizes: Floats) -> float:
+    """Swap items' homes while that lowers the cost, which it returns: the sum of each home's expected square
+    of load over its size. `squares` is that expectation for each pair of items."""
+    own, items = squares.diagonal(), np.arange(len(homes))
+    apart = own[:, None] + own - 2 * squares
+    while True:
+        with_home = (squares @ np.eye(len(sizes))[homes]).T[homes]  # [i, j]: of j with all at i's home
+        cost = float((with_home[items, items] / sizes[homes]).sum())
+        change = (2 * (with_home - with_home[items, items, None]) + apart) / sizes[homes, None]
+        change = np.where(homes[:, None] == homes, 0, change + change.T)
+        i, j = np.unravel_index(change.argmin(), change.shape)
+        if change[i, j] > -1e-5 * cost:
+            return cost
+        homes[[i, j]] = homes[[j, i]]
 
 
 def _pack(items: list[list[int]], shares: Floats, sizes: Sequence[float], bins: list[list[int]]) -> None:

@@ -65,9 +65,8 @@ class LLM:
         record_load: str | os.PathLike[str] | None = None,
         _uniform_routing: bool = False,  # for `kp bench` alone: answers are wrong
     ) -> None:
-        options = Options(
-            weights, kv, placement, max_context, cache_tokens, expert_load, expert_copies, _uniform_routing
-        )
+        balancing = expert_load, expert_copies, record_load, _uniform_routing
+        options = Options(weights, kv, placement, max_context, cache_tokens, *balancing)
         check_choice("speculate", speculate, ("auto", "off"))
         folder = locate(model)
         self._config = Config.load(folder)
@@ -80,8 +79,8 @@ class LLM:
             refuse_declared_format(self._config.values)
         options = replace(options, weights=stored_weights(folder, weights))
         if record_load is not None:  # found now if it cannot be written
-            layers = routers_of(self._config)
-            record_load = add_load(record_load, {name: [0] * layers[name].experts for name in layers})
+            layers = routers_of(self._config).items()
+            record_load = add_load(record_load, {name: np.zeros((r.experts,) * 2, int) for name, r in layers})
         self.host: Hosts
         if hosts is None:
             self.host = Host.alone(model, self._config, options, workers, threads)

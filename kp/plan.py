@@ -37,6 +37,7 @@ class Spread:
 
     threads: tuple[tuple[int, ...], ...] = ((1,),)  # of each worker of each host
     layers: Mapping[str, Copies] = field(default_factory=dict)  # by the name of the router's tensor
+    recorded: bool = False  # count which experts are chosen together
     uniform: bool = False  # ignore the routers and use every expert equally: for measuring, never for answers
 
     @property

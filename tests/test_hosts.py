@@ -162,7 +162,8 @@ def test_a_stopped_rank_is_named_and_nothing_is_left(checkpoint, monkeypatch):
 
 
 def test_ranks_leave_with_a_killed_front_end(checkpoint, python):
-    script = "import kp, sys, time; llm = kp.LLM(sys.argv[1], hosts=['localhost'] * 2); print(flush=True); time.sleep(99)"
+    script = "import kp, sys, time; llm = kp.LLM(sys.argv[1], hosts=['localhost'] * 2); "
+    script += "print(flush=True); time.sleep(99)"
     front_end = python("-c", script, checkpoint("granite"))
     assert front_end.stdout.readline()
     processes = psutil.Process(front_end.pid).children(recursive=True)
@@ -172,7 +173,8 @@ def test_ranks_leave_with_a_killed_front_end(checkpoint, python):
 
 
 def test_one_host_never_imports_mpi(checkpoint, python):
-    script = "import kp, sys; kp.LLM(sys.argv[1]).logits([1]); print([m for m in sys.modules if 'cluster' in m or 'mpi4py' in m])"
+    script = "import kp, sys; kp.LLM(sys.argv[1]).logits([1]); "
+    script += "print([m for m in sys.modules if 'cluster' in m or 'mpi4py' in m])"
     assert python("-c", script, checkpoint("granite")).communicate()[0] == "[]\n"
 
 
@@ -181,7 +183,8 @@ def odd_rank(tmp_path, monkeypatch):
     """Runs a line of Python in the second rank before kp starts."""
 
     def install(line):
-        code = f"import os, sys\nif os.environ.get('PMI_RANK') == '1' and 'kp.cluster' in sys.orig_argv: {line}\n"
+        second = "os.environ.get('PMI_RANK') == '1' and 'kp.cluster' in sys.orig_argv"
+        code = f"import os, sys\nif {second}: {line}\n"
         (tmp_path / "sitecustomize.py").write_text(code)
         monkeypatch.syspath_prepend(tmp_path)
 

@@ -25,7 +25,7 @@ launchers = pytest.mark.parametrize(
     ],
 )
 
-# Answers each line of token ids with their logits' file, or with the error.
+# Answers each line of token ids with their answers' logprobs, or with the error.
 FRONT_END = """
 import json, sys, kp.cluster.ranks
 kp.cluster.ranks.STALL_SECONDS = 3
@@ -35,7 +35,8 @@ with kp.LLM(sys.argv[1], "fp32", hosts=sys.argv[2].split(","), prefix_cache=Fals
         try:
             prompts = json.loads(line)
             params = kp.SamplingParams(max_tokens=16, temperature=0, logprobs=0, ignore_eos=True)
-            print(json.dumps([[one.logprob for one in c.logprobs] for c in llm.generate(prompts, params)]), flush=True)
+            completions = llm.generate(prompts, params)
+            print(json.dumps([[one.logprob for one in c.logprobs] for c in completions]), flush=True)
         except kp.WorkerError as error:
             print(error, flush=True)
 """

@@ -1,7 +1,7 @@
 """`kp plan`: whether a model fits a machine, where its parts go, and how fast it will run."""
 
 from collections import Counter
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -80,6 +80,7 @@ def plan(
     """
     from kp import models
     from kp.checkpoint.formats import refuse_declared_format
+    from kp.checkpoint.store import stored_weights
     from kp.engine import forecast
     from kp.engine.cost import Load
     from kp.engine.spreading import Machine
@@ -94,8 +95,9 @@ def plan(
     topology = machine.topology(model.workers)
     seats = topology.seats(model.workers, model.threads)
     wide = config.text("dtype", config.text("torch_dtype", "")) == "float32"
+    options = replace(model.memory_options(), weights=stored_weights(folder, model.weights))
     hosts = _host_count(model.hosts)
-    blueprint = _fullest(config, model.memory_options(), [Machine(topology, seats)] * hosts, wide)
+    blueprint = _fullest(config, options, [Machine(topology, seats)] * hosts, wide)
     link = Link(link_speed * 1e9 / 8, link_latency / 1e6)
     limits = machine.limits(seats)
     report = {

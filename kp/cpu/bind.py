@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +18,13 @@ _VIEWS = ("choices", "chosen", "second", "values")  # optional ones
 _DEFAULTS = {"gain": 0, "epsilon": 0.0, "clear": False, "out_format": 0, "second_format": 0}
 
 
+class Tally(NamedTuple):
+    """How often a host's rows have chosen a router's experts."""
+
+    copies: NDArray[np.int64]
+    pairs: NDArray[np.int64]  # see kernels/route.pxi; empty unless the load is recorded
+
+
 class Binder:
     """Owns the small arrays that the op table points to. `workers` and `host` are segments' addresses."""
 
@@ -28,7 +35,7 @@ class Binder:
         self._workers, self._host = workers, host
         self._caches, _ = layout.place_caches(pages)
         self._arrays: list[NDArray[Any]] = []
-        self.visits: dict[str, NDArray[np.uint64]] = {}  # by router: how often each copy was chosen
+        self.visits: dict[str, Tally] = {}  # by router
         self.code = self._core.Code(
             [
                 (op.kind, self._arguments(op), len(Only) * op.rows + op.only, op.host_wide, meets)
@@ -73,10 +80,12 @@ class Binder:
         shard, copies = self._layout.program.shard, op.reads.get("copies", ())
         if op.kind == "route":
             first = np.searchsorted([copy.expert for copy in copies], range(op.tensor("logits").width + 1))
-            visits = self.visits[op.reads["router"]] = np.zeros(len(copies), np.uint64)
+            shapes = len(copies), (len(first) - 1 if shard.spread.recorded else 0,) * 2
+            tally = self.visits[op.reads["router"]] = Tally(*(np.zeros(shape, np.int64) for shape in shapes))
             return {
                 "first_copy": self._keep(first.astype(np.int32)),
-                "visits": 0 if shard.worker else visits.ctypes.data,  # every worker routes every row
+                "visits": 0 if shard.worker else tally.copies.ctypes.data,  # every worker routes every row
+                "pairs": 0 if shard.worker or not tally.pairs.size else tally.pairs.ctypes.data,
                 "uniform": shard.spread.uniform,
             }
         bound = {"host": shard.host, "format": kernel_format(self._core, op.reads["format"])}

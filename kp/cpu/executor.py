@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kp.checkpoint.tensors import Checkpoint
-from kp.cpu.bind import Binder
+from kp.cpu.bind import Binder, Tally
 from kp.cpu.layout import LINE_BYTES, Layout, stride_bytes
 from kp.cpu.load import Memory
 from kp.numa import memory
@@ -107,8 +107,8 @@ class Executor:
             seconds[op.label] = seconds.get(op.label, 0) + spent
         return seconds
 
-    def visits(self) -> dict[str, NDArray[np.uint64]]:
-        """By router, how often the host's rows have chosen each copy. The first worker counts them."""
+    def visits(self) -> dict[str, Tally]:
+        """By router. Only the first worker counts."""
         return self._binder.visits
 
     def close(self) -> None:

@@ -45,6 +45,7 @@ class Options:
     cache_tokens: int | None = None
     expert_load: str | os.PathLike[str] | None = None
     expert_copies: int | None = None
+    record_load: str | os.PathLike[str] | None = None
     uniform_routing: bool = False
 
     def __post_init__(self) -> None:

@@ -93,11 +93,11 @@ class Engine:
             return None
         hosts, by_expert, by_worker = self.ask("visits"), [], []
         for name, router in layers.items():
-            visits = np.sum([host[name] for host in hosts], axis=0)
+            visits = np.sum([host[name].copies for host in hosts], axis=0)
             copies, held = holdings(blueprint.design, name, router)
             by_expert.append(np.bincount([copy.expert for copy in copies], visits))
             by_worker.append((visits @ held).round())
-        return ExpertLoad([*layers], np.array(by_expert, np.int64), np.array(by_worker, np.int64))
+        return ExpertLoad(np.array(by_expert, np.int64), np.array(by_worker, np.int64))
 
     def stats(self) -> Stats:
         """Read while the engine's thread runs on, so the figures may be a request apart."""
@@ -118,8 +118,10 @@ class Engine:
         if not self._thread.is_alive():
             return
         try:
-            if record_load and not self._failure and (load := self.expert_load()):
-                add_load(record_load, dict(zip(load.routers, load.by_expert.tolist(), strict=True)))
+            if record_load and not self._failure:
+                hosts = self.ask("visits")
+                pairs = {name: np.sum([host[name].pairs for host in hosts], axis=0) for name in hosts[0]}
+                add_load(record_load, {name: p + p.T - np.diag(p.diagonal()) for name, p in pairs.items()})
         finally:
             self._stop()
 

@@ -83,8 +83,9 @@ def first_fit(config: Config, options: Options, machines: Sequence[Machine], fit
 def spreads(config: Config, options: Options, machines: Sequence[Machine]) -> Iterator[Spread]:
     """From the fastest to the one that needs least memory: fewer copies, then shares by memory."""
     threads = tuple(threads_of(machine.seats) for machine in machines)
+    modes = options.record_load is not None, options.uniform_routing
     if len(machines) == 1 and options.expert_load is None:
-        yield Spread(threads, uniform=options.uniform_routing)
+        yield Spread(threads, {}, *modes)
         return
     layers = routers_of(config)
     counts = {name: router.experts for name, router in layers.items()}
@@ -98,7 +99,7 @@ def spreads(config: Config, options: Options, machines: Sequence[Machine]) -> It
             else in_runs(router.experts, holders)
             for name, router in layers.items()
         }
-        return Spread(threads, placed, options.uniform_routing)
+        return Spread(threads, placed, *modes)
 
     # Decoding reads every expert that a worker holds, so by default copies add at most a quarter to them.
     holders = len(_holders(options, threads))

@@ -35,6 +35,5 @@ class Stats:
 class ExpertLoad:
     """How often routed experts were chosen since the load."""
 
-    routers: list[str]  # a tensor's name for each layer
     by_expert: NDArray[np.int64]  # [layers, experts]
     by_worker: NDArray[np.int64]  # [layers, the workers of every host]; a slice counts by its width

@@ -5,6 +5,7 @@ cdef struct Route:
     View out  # [rows][top_k copies of experts, then their gates]
     uintptr_t first_copy  # an int32 for each expert, and one more
     uintptr_t visits  # 0, or a count for each copy, which rises
+    uintptr_t pairs  # 0, or [experts][experts]: rises for a pair that a row chose, in either order
     bint uniform  # ignore the scores, and deal the experts out in turn: only for measuring
     uintptr_t bias  # 0, or a float for each expert that counts for choosing alone
     bint sigmoid  # else softmax
@@ -51,7 +52,7 @@ cdef void run_route(const void* arguments, Thread* t) noexcept nogil:
     cdef float* group_ranks = take_floats(t, op.groups)
     cdef char* closed = <char*>take(t, experts)
     cdef char* groups_closed = <char*>take(t, op.groups)
-    cdef isize row, i, expert
+    cdef isize row, i, j, expert
     cdef int32_t* ids
     cdef float* gates
     cdef float total
@@ -82,6 +83,8 @@ cdef void run_route(const void* arguments, Thread* t) noexcept nogil:
         for i in range(top_k):
             ids[i] = <int32_t>take_best(ranks, closed, experts)
             total += scores[ids[i]]
+            for j in range(i + 1 if op.pairs else 0):
+                atomic_count(<uint64_t*>op.pairs + ids[j] * experts + ids[i])
         for i in range(top_k):
             gates[i] = scores[ids[i]] * (op.factor / total if op.renormalize else op.factor)
             expert = (t.rows.first + row + i * experts // top_k) % experts if op.uniform else ids[i]
