@@ -17,7 +17,7 @@ Floats = NDArray[np.float64]
 
 def balance(pairs: NDArray[np.int64], groups: int, holders: Sequence[Holder], most_copies: int) -> Copies:
     """pairs[i, j] counts the rows that chose both experts. Copies are made only if they even out the load."""
-    load = pairs.diagonal() + 1.0  # an expert that was never seen still takes room
+    load = pairs.diagonal().astype(np.float64) + 1  # an expert that was never seen still takes room
     rows = load.sum() ** 2 / (
         pairs.sum() + len(load)
     )  # each adds top_k to the diagonal, and its square in all
@@ -26,7 +26,7 @@ def balance(pairs: NDArray[np.int64], groups: int, holders: Sequence[Holder], mo
     placed = (
         _place(load, squares, _multiply(load, extra, len(holders)), groups, holders) for extra in extras
     )
-    return min(placed, key=lambda item: item[0])[1]
+    return min(placed, key=lambda item: item[0] * (1 + 1e-4 * len(item[1])))[1]  # fewer, if it is a tie
 
 
 def _multiply(load: Floats, extra: int, most: int) -> NDArray[np.int64]:
@@ -70,14 +70,16 @@ def _swap(squares: Floats, homes: NDArray[np.int64], sizes: Floats) -> float:
     of load over its size. `squares` is that expectation for each pair of items."""
     own, items = squares.diagonal(), np.arange(len(homes))
     apart = own[:, None] + own - 2 * squares
+    sums = np.array([squares[homes == home].sum(axis=0) for home in range(len(sizes))])
     while True:
-        with_home = (squares @ np.eye(len(sizes))[homes]).T[homes]  # [i, j]: of j with all at i's home
+        with_home = sums[homes]  # [i, j]: of j with all at i's home
         cost = float((with_home[items, items] / sizes[homes]).sum())
         change = (2 * (with_home - with_home[items, items, None]) + apart) / sizes[homes, None]
         change = np.where(homes[:, None] == homes, 0, change + change.T)
         i, j = np.unravel_index(change.argmin(), change.shape)
         if change[i, j] > -1e-5 * cost:
             return cost
+        sums[homes[[i, j]]] += squares[[j, i]] - squares[[i, j]]
         homes[[i, j]] = homes[[j, i]]
 
 

@@ -30,7 +30,7 @@ def read_load(path: str | os.PathLike[str], experts: Mapping[str, int]) -> dict[
             f"{path} has version {values.get('version')!r}, and this kp reads {_VERSION}; update kp."
         )
     load = {}
-    for name in experts | layers:
+    for name in {**experts, **layers}:
         rows, count = layers.get(name), experts.get(name, 0)
         if not isinstance(rows, list) or not 0 < len(rows) == count:
             raise KpError(f"{path} was recorded on another model: it differs at {name}. Record a new one.")
