@@ -1,5 +1,6 @@
 """Keeps one model loaded, and counts the requests that are let in to it."""
 
+import gc
 import logging
 import time
 from collections.abc import Callable, Iterator
@@ -72,6 +73,7 @@ class Service:
             while failure:
                 _log.error("kp: %s Restarting the engine in %d s.", failure, pause)
                 time.sleep(pause)
+                gc.collect()  # the failure's traceback ties the old model into cycles
                 pause = min(2 * pause or 1, _LONGEST_PAUSE_SECONDS)
                 try:
                     self.llm, failure = self._load(), None
