@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 MAX_LOGPROBS = 20
 MAX_LOGIT_BIAS = 1024
+MAX_STOPS, MAX_STOP_LENGTH = 256, 4096  # each is looked for after every token
 MAX_REGEX = 1 << 16
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -86,6 +87,10 @@ class SamplingParams:
             isinstance(text, str) and text for text in self.stop_strings
         ):
             raise KpError(f"stop is {self.stop!r}; give a string or a list of non-empty strings.")
+        if len(self.stop_strings) > MAX_STOPS or any(
+            len(text) > MAX_STOP_LENGTH for text in self.stop_strings
+        ):
+            raise KpError(f"stop is too large; give at most {MAX_STOPS} of {MAX_STOP_LENGTH:,} characters.")
         if not isinstance(self.stop_token_ids, Sequence | None):
             raise KpError(f"stop_token_ids is {self.stop_token_ids!r}; give a list of token ids.")
         bias = {} if self.logit_bias is None else self.logit_bias

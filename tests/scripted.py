@@ -1,6 +1,9 @@
 """The text side of an LLM with no model behind it, and samples of every format of tool calls."""
 
+import functools
 import json
+import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -139,6 +142,13 @@ class Scripted:
 
     def answer(self, said, *arguments, **options):
         return self.say(self.prepare(*arguments, **options), said)[-1].completion
+
+
+@functools.cache
+def model(name, ending="assistant:"):
+    """One whose calls are in this format, and whose prompts end so."""
+    with tempfile.TemporaryDirectory() as folder:
+        return Scripted(write_tokenizer(Path(folder), name, ending))
 
 
 class Forbidden(Exception):

@@ -9,7 +9,7 @@ from typing import Literal
 import numpy as np
 import pytest
 from pydantic import BaseModel, ConfigDict, Field
-from scripted import FIND, SAMPLES, TOOLS, Forbidden, Scripted, calls_of, parsed, tool, write_tokenizer
+from scripted import FIND, SAMPLES, TOOLS, Forbidden, calls_of, model, parsed, tool
 
 from kp import KpError, SamplingParams
 from kp.text.schema import MAX_DEPTH
@@ -37,15 +37,6 @@ class Trip(Closed):
     start: Place
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    @functools.cache
-    def make(name, ending="assistant:"):
-        return Scripted(write_tokenizer(tmp_path_factory.mktemp(name), name, ending))
-
-    return make
-
-
 def wander(llm, request, seed):
     """An answer of random tokens, which favours markers and JSON's punctuation so that it comes to an end."""
     rng = np.random.default_rng(seed)
@@ -61,7 +52,7 @@ def wander(llm, request, seed):
 
 @every_format
 @pytest.mark.parametrize(("ending", "parallel"), [("assistant:", False), ("<think>", True)])
-def test_required_calls_fit_their_schemas(model, name, ending, parallel):
+def test_required_calls_fit_their_schemas(name, ending, parallel):
     llm, tools = (
         model(name, ending),
         [tool("plan", Trip.model_json_schema(), strict=True), tool("rest", None)],
@@ -79,7 +70,7 @@ def test_required_calls_fit_their_schemas(model, name, ending, parallel):
 
 @every_format
 @pytest.mark.parametrize("choice", ["auto", "required"])
-def test_what_a_family_writes_is_allowed(model, name, choice):
+def test_what_a_family_writes_is_allowed(name, choice):
     before = "Well, " if choice == "auto" and name != "LLAMA_3" else ""
     for thought in "", "<think>No <tool_call> yet.</think>\n\n":
         answer = accepted(model(name), thought + before + SAMPLES[name], tools=STRICT, choice=choice)
@@ -106,7 +97,7 @@ def accepted(llm, text, *arguments, **options):
 
 
 @every_format
-def test_strict_tools_leave_text_free_but_not_arguments(model, name):
+def test_strict_tools_leave_text_free_but_not_arguments(name):
     for text in "", "Just <b>words</b>.", '{"name": "Ann"}':
         assert accepted(model(name), text, tools=STRICT).text == text
     for wrong in SAMPLES[name].replace("3", "[3]"), SAMPLES[name].replace("q", "z"):
@@ -115,14 +106,14 @@ def test_strict_tools_leave_text_free_but_not_arguments(model, name):
 
 
 @every_format
-def test_a_named_choice_makes_that_one_call(model, name):
+def test_a_named_choice_makes_that_one_call(name):
     request = model(name).prepare(tools=[TOOLS[0], tool("now", None)], choice=tool("now", None))
     for seed in range(3):
         assert parsed(wander(model(name), request, seed)) == [("now", {})]
 
 
 @every_format
-def test_with_a_schema_and_tools_the_answer_is_either(model, name):
+def test_with_a_schema_and_tools_the_answer_is_either(name):
     params = SamplingParams(json_schema=Place.model_json_schema() | {"type": "object"})
     assert accepted(model(name), '{"name": "Ann"}', params).text == '{"name": "Ann"}'
     assert parsed(accepted(model(name), SAMPLES[name], params)) == calls_of(name)
@@ -131,7 +122,7 @@ def test_with_a_schema_and_tools_the_answer_is_either(model, name):
 
 
 @pytest.mark.parametrize("ending", ["assistant:", "<think>", "</think>"])
-def test_a_schema_or_a_pattern_holds_once_reasoning_ends(model, ending):
+def test_a_schema_or_a_pattern_holds_once_reasoning_ends(ending):
     llm, pattern = model("QWEN", ending), r"[ <]\d{1,3}(/\w+|.{0,9}é)"
     as_json = llm.prepare(SamplingParams(json_schema=Trip.model_json_schema()), None)
     any_json = llm.prepare(SamplingParams(json_schema={"type": "object"}), None)
@@ -145,7 +136,14 @@ def test_a_schema_or_a_pattern_holds_once_reasoning_ends(model, ending):
         assert ending != "<think>" or all(answer.usage.reasoning_tokens for answer in answers)
 
 
-def test_reasoning_cannot_end_the_turn_in_place_of_the_answer(model):
+def test_json_may_be_indented_but_not_padded_without_end():
+    params, text = SamplingParams(json_schema={"type": "object"}), json.dumps({"a": [1, {"b": 2}]}, indent=4)
+    assert accepted(model("QWEN"), text, params, None).text == text
+    with pytest.raises(Forbidden):
+        accepted(model("QWEN"), "{" + " \n" * 50 + "}", params, None)
+
+
+def test_reasoning_cannot_end_the_turn_in_place_of_the_answer():
     with pytest.raises(Forbidden):
         accepted(model("QWEN", "<think>"), "Hm.", SamplingParams(regex="yes|no"), None)
 
@@ -178,20 +176,20 @@ def nested(depth):
         ({"regex": "\ud800"}, "Unicode"),
     ],
 )
-def test_what_cannot_be_enforced_is_refused(model, settings, cause):
+def test_what_cannot_be_enforced_is_refused(settings, cause):
     with pytest.raises(KpError, match=cause) as caught:
         model("QWEN", "<think>").prepare(SamplingParams(**settings), None)
     assert re.fullmatch(r"[^\n]+; [^\n]+\.", str(caught.value))
 
 
-def test_a_schema_at_the_depth_limit_is_enforced(model):
+def test_a_schema_at_the_depth_limit_is_enforced():
     params = SamplingParams(json_schema=nested(MAX_DEPTH))
     assert accepted(model("QWEN"), "[[[]]]", params, None).text == "[[[]]]"
 
 
 @every_format
 @pytest.mark.parametrize("odd", [{"type": "array", "uniqueItems": True}, {"$ref": "#/absent"}, {"type": {}}])
-def test_only_a_strict_tool_must_be_enforceable(model, name, odd):
+def test_only_a_strict_tool_must_be_enforceable(name, odd):
     schema = {"type": "object", "properties": {"a": odd}, "required": ["a"]}
     request = model(name).prepare(SamplingParams(max_tokens=300), [tool("f", schema)], "required")
     assert wander(model(name), request, 0).tool_calls[0]["function"]["name"] == "f"
@@ -199,7 +197,7 @@ def test_only_a_strict_tool_must_be_enforceable(model, name, odd):
         model(name).prepare(tools=[tool("f", schema, strict=True)])
 
 
-def test_a_text_format_is_enforced_where_a_value_may_be_json_and_else_refused(model):
+def test_a_text_format_is_enforced_where_a_value_may_be_json_and_else_refused():
     schema = {"properties": {"on": {"type": "string", "format": "date"}}, "required": ["on"]}
     tools = [tool("f", schema, strict=True)]
     request = model("DEEPSEEK_V32").prepare(tools=tools, choice="required", parallel=False)

@@ -352,6 +352,7 @@ def test_a_bad_prompt_is_refused_and_the_llm_goes_on(llm, prompts, cause):
         {"presence_penalty": "1"},
         {"logprobs": 21},
         {"stop": [""]},
+        {"stop": ["a"] * 257},
         {"stop_token_ids": [tiny.VOCAB]},
         {"logit_bias": {tiny.VOCAB: 1}},
         {"logit_bias": dict.fromkeys(range(tiny.VOCAB), -np.inf)},

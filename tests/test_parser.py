@@ -1,30 +1,22 @@
 """Reasoning and tool calls are read from an answer, with one result however its tokens divide it."""
 
-import functools
 import random
 from dataclasses import replace
 
 import pytest
-from scripted import CALLS, MARKERS, SAMPLES, Scripted, calls_of, parsed, write_tokenizer
+from scripted import CALLS, MARKERS, SAMPLES, calls_of, model, parsed
 
 from kp import SamplingParams
+from kp.cli.options import SamplingOptions
+from kp.cli.output import write_answer
 from kp.text import formats
 from kp.text.parser import Parser, join_deltas
 
 every_format = pytest.mark.parametrize("name", SAMPLES)
 
 
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    @functools.cache
-    def make(name, ending="assistant:"):
-        return Scripted(write_tokenizer(tmp_path_factory.mktemp(name), name, ending))
-
-    return make
-
-
 @every_format
-def test_each_format_is_read_and_written(model, name):
+def test_each_format_is_read_and_written(name):
     before = "" if name == "LLAMA_3" else "Let me look."
     answer = model(name).answer(f"<think>\nHm, <b>.\n</think>\n\n{before}\n\n{SAMPLES[name]}\n")
     assert (answer.reasoning, answer.text, answer.finish_reason) == ("Hm, <b>.", before, "tool_calls")
@@ -34,7 +26,7 @@ def test_each_format_is_read_and_written(model, name):
 
 
 @every_format
-def test_long_arguments_are_streamed_as_they_come(model, name):
+def test_long_arguments_are_streamed_as_they_come(name):
     said = getattr(formats, name).write([("find", {"q": "abcdefghij"})])
     deltas = [delta for piece in model(name).say(model(name).prepare(), said) for delta in piece.tool_calls]
     assert set("abcdefghij") <= {delta.arguments for delta in deltas}
@@ -63,7 +55,7 @@ def read(syntax, stop, parts):
 
 
 @every_format
-def test_every_split_of_the_text_reads_as_the_whole(model, name):
+def test_every_split_of_the_text_reads_as_the_whole(name):
     rng, base = random.Random(name), model(name).prepare().syntax
     for trial in range(150):
         text, stop = outputs(rng, name), rng.choice([(), ("STOP", "TO", "\n\n"), ("ell STO <", " D")])
@@ -85,7 +77,7 @@ def test_every_split_of_the_text_reads_as_the_whole(model, name):
 
 
 @every_format
-def test_streamed_equals_unstreamed_for_any_tokens(model, name):
+def test_streamed_equals_unstreamed_for_any_tokens(name):
     rng, llm = random.Random(name), model(name)
     by_bytes = {llm.tokenizer.token_bytes(token)[0]: token for token in range(256)}
     seen = set()
@@ -120,7 +112,7 @@ def test_streamed_equals_unstreamed_for_any_tokens(model, name):
 
 
 @every_format
-def test_a_cut_answer_reports_length(model, name):
+def test_a_cut_answer_reports_length(name):
     llm = model(name)
     tokens = llm.tokenizer.encode(SAMPLES[name])
     for limit in range(1, len(tokens), 7):
@@ -146,7 +138,7 @@ def test_a_cut_answer_reports_length(model, name):
         ("DEEPSEEK_V31", "a <think> b </think> c"),
     ],
 )
-def test_text_that_only_resembles_a_call_is_kept(model, name, said):
+def test_text_that_only_resembles_a_call_is_kept(name, said):
     answer = model(name).answer(said)
     assert (answer.text, answer.reasoning, answer.tool_calls, answer.finish_reason) == (
         said,
@@ -183,7 +175,7 @@ def test_text_that_only_resembles_a_call_is_kept(model, name, said):
         ),
     ],
 )
-def test_the_liberties_that_models_take_are_understood(model, name, said, arguments):
+def test_the_liberties_that_models_take_are_understood(name, said, arguments):
     answer = model(name).answer(said)
     assert (parsed(answer), answer.text, answer.finish_reason) == ([("find", arguments)], "", "tool_calls")
 
@@ -199,26 +191,34 @@ def test_the_liberties_that_models_take_are_understood(model, name, said, argume
         ("assistant:", " a\n", None, " a\n", 0),
     ],
 )
-def test_reasoning_starts_as_the_prompt_leaves_it(model, ending, said, reasoning, text, tokens):
+def test_reasoning_starts_as_the_prompt_leaves_it(ending, said, reasoning, text, tokens):
     answer = model("QWEN", ending).answer(said, tools=None)
     assert (answer.reasoning, answer.text) == (reasoning, text)
     assert answer.usage.reasoning_tokens == min(tokens, len(answer.token_ids) - 1)
 
 
-def test_stop_strings_end_the_text_but_not_reasoning_or_arguments(model):
+def test_stop_strings_end_the_text_but_not_reasoning_or_arguments():
     answer = model("QWEN").answer(f"<think>b</think>{SAMPLES['QWEN']}a b c", SamplingParams(stop="b"))
     assert (answer.reasoning, parsed(answer), answer.text, answer.stop_string) == ("b", CALLS, "a ", "b")
 
 
 @every_format
-def test_one_call_ends_the_answer_unless_calls_may_be_parallel(model, name):
+def test_one_call_ends_the_answer_unless_calls_may_be_parallel(name):
     answer = model(name).answer(SAMPLES[name], parallel=False)
     assert (parsed(answer), answer.text, answer.finish_reason) == (CALLS[:1], "", "tool_calls")
 
 
-def test_raw_prompts_and_answers_without_tools_hold_no_calls(model):
+def test_raw_prompts_and_answers_without_tools_hold_no_calls():
     llm = model("LLAMA_3")
     assert llm.answer(SAMPLES["LLAMA_3"], choice="none").text == SAMPLES["LLAMA_3"]
     [raw] = llm.preparer.raw(["<think>"], SamplingParams(skip_special_tokens=False))
     answer = llm.say(raw, "<think>a</think>b")[-1].completion
     assert (answer.reasoning, answer.text) == (None, "<think>a</think>b")
+
+
+def test_the_command_line_keeps_reasoning_off_stdout_and_reads_a_schema(tmp_path, capsys):
+    llm, said = model("QWEN", "<think>"), []
+    (tmp_path / "schema.json").write_text('{"type": "array"}')
+    request = llm.prepare(SamplingOptions(json_schema=tmp_path / "schema.json").params(), None)
+    write_answer((piece for piece in llm.say(request, "Hm,\x1b so.</think>[1]")), said)
+    assert (capsys.readouterr(), "".join(said)) == (("[1]\n", "Hm, so.\n\n"), "[1]")

@@ -5,7 +5,7 @@ the same place, and free text excludes whatever else may come there.
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import llguidance
 
@@ -20,8 +20,11 @@ _ANY = "/(?s:.*)/"
 _SPACE = r"/[ \t\r\n]/"
 _SPACES = _SPACE + "*"
 _GAP = r"/\n{1,2}/?"
-# JSON on one line. Free white space costs tokens, and a model can get lost in it.
-_COMPACT = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+# Models write calls on one line, and answers as they like: held to one line, they write worse ones. White
+# space is bounded, since a model can get lost in it.
+_ONE_LINE = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+_INDENTED = {"whitespace_pattern": r" |\n[ \t]{0,64}"}
+_MOST_CHARACTERS = 1 << 22  # of rules. Each argument's rule repeats what its schema refers to
 _TEXT_KEYWORDS = {"type", "enum", "pattern", "minLength", "maxLength"}
 _OBJECT_KEYWORDS = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
 
@@ -31,13 +34,14 @@ def write(syntax: Syntax, schema: Schema | None, regex: str | None) -> str:
     rules, tools = _Rules(syntax.format), syntax.tools
     # Where a model may begin to reason, an answer that begins so would be read as reasoning.
     unthinking = f" & ~({_SPACES} {_quote(THINK)} {_ANY})" if syntax.reasoning == "possible" else ""
+    in_atoms = bool(tools and syntax.format.bare and schema is not None)  # a call and JSON begin alike
     answers = []
     if schema is not None:
-        answers.append(_checked(_json(schema, strict=True), "json_schema"))
+        answers.append(_checked(_json(schema, True, _ONE_LINE if in_atoms else _INDENTED), "json_schema"))
     if regex is not None:
         answers.append(rules.terminal(_checked(_regex(regex), "regex") + unthinking))
     if tools:
-        calls = rules.calls(tools, syntax.parallel, in_atoms=syntax.format.bare and schema is not None)
+        calls = rules.calls(tools, syntax.parallel, in_atoms)
         marks = _either(_quote(opening) for opening in syntax.format.openings if opening)
         opened = f"{marks}{'?' if syntax.format.bare else ''} {calls}"
         if tools.required:
@@ -71,6 +75,8 @@ class _Rules:
     def __init__(self, format: CallFormat) -> None:
         self._format = format
         self._lines: list[str] = []
+        self._names: dict[tuple[str, str, str], str] = {}
+        self._characters = 0  # asked for, so that this bounds the time taken too
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._lines])
@@ -102,18 +108,25 @@ class _Rules:
         return f"{_quote(format.start)} {call} {more} {_quote(format.closing)}"
 
     def _define(self, prefix: str, body: str, options: str = "") -> str:
-        name = f"{prefix}{len(self._lines)}"
-        self._lines.append(f"{name}{options}: {body}")
-        return name
+        self._characters += len(body)
+        if self._characters > _MOST_CHARACTERS:
+            raise KpError("the tools' schemas are too large to enforce; shorten them, or offer fewer tools.")
+        if (key := (prefix, body, options)) not in self._names:
+            self._names[key] = f"{prefix}{len(self._lines)}"
+            self._lines.append(f"{self._names[key]}{options}: {body}")
+        return self._names[key]
 
     def _arguments(self, schema: Schema, strict: bool) -> str:
-        if self._format.pair is None:
-            return _json(schema | {"type": "object"}, strict)
+        """A tool that lists its arguments gets no others, unless it asks for them and they are JSON."""
         required = schema.get("required")
         needed = [key for key in required if isinstance(key, str)] if isinstance(required, list) else []
         others = schema.get("additionalProperties", True)
         known = properties(schema) | {key: others for key in needed if key not in properties(schema)}
         unknown = schema.keys() - _OBJECT_KEYWORDS
+        if self._format.pair is None:
+            if known and not unknown and "additionalProperties" not in schema:
+                schema = schema | {"properties": known, "additionalProperties": False}
+            return _json(schema | {"type": "object"}, strict)
         if strict and (unknown or (not known and isinstance(others, dict))):
             raise _Unenforceable(min(unknown, default="additionalProperties"))
         if not known:
@@ -140,7 +153,9 @@ class _Rules:
         free = f"~({_ANY} {_quote(closing.strip())} {_ANY})"
         ends = {
             "true": [self.terminal(f"({_text(one)} & {free}) {_quote(closing)}") for one in texts],
-            "false": [f"{_json(detached(one, root), strict)} {_quote(closing)}" for one in values],
+            "false": [
+                self._define("r", f"{_json(detached(v, root), strict)} {_quote(closing)}") for v in values
+            ],
         }
         named = {} if key is None else {"KEY": key}
         choices = [
@@ -187,8 +202,8 @@ def _text(schema: Schema) -> str:
     return " & ".join(limits)
 
 
-def _json(schema: Schema, strict: bool) -> str:
-    return "%json " + to_json(schema | {"x-guidance": _COMPACT | {"lenient": not strict}})
+def _json(schema: Schema, strict: bool, layout: Mapping[str, object] = _ONE_LINE) -> str:
+    return "%json " + to_json(schema | {"x-guidance": {**layout, "lenient": not strict}})
 
 
 def _regex(pattern: str) -> str:

@@ -81,13 +81,29 @@ def alternatives(schema: Any, root: Schema) -> list[Schema]:
 
 
 def detached(schema: Schema, root: Schema) -> Schema:
-    """A part of root as a schema of its own, in which references still lead where they did."""
-    reference = '"$ref": "#'
-    if reference not in to_json(schema):
-        return schema
-    moved = json.loads(to_json([schema, root]).replace(reference, f"{reference}/$defs/root"))
-    moved[1].pop("$id", None)
-    return {**moved[0], "$defs": {"root": moved[1]}}
+    """A part of root as a schema of its own, with whatever its references lead to."""
+    places: dict[str, int] = {}
+    waiting: list[str] = []
+
+    def moved(part: Any) -> Any:
+        return json.loads(to_json(part), object_hook=redirect)
+
+    def redirect(part: Schema) -> Schema:
+        if not isinstance(path := part.get("$ref"), str) or _follow(path, root) is None:
+            return part
+        if path not in places:
+            places[path] = len(places)
+            waiting.append(path)
+        return part | {"$ref": f"#/$defs/kp{places[path]}"}
+
+    whole, definitions = moved(schema), {}
+    while waiting:
+        path = waiting.pop()
+        target = _follow(path, root)
+        if isinstance(target, dict):
+            target = {key: value for key, value in target.items() if key not in ANNOTATIONS}
+        definitions[f"kp{places[path]}"] = moved(target)
+    return {**whole, "$defs": definitions}
 
 
 def _follow(path: str, root: Schema) -> Any:
