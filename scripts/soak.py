@@ -11,7 +11,6 @@ import json
 import os
 import random
 import re
-import statistics
 import subprocess
 import sys
 import threading
@@ -25,7 +24,8 @@ import psutil
 from serve_load import Connection
 
 PATIENCE_SECONDS = 300  # for one answer, or for the model to load
-MOST_GROWTH = 0.02  # of the server's and workers' memory
+# From a quarter of the way, when things have warmed up, to the end.
+MOST_WORKERS_GROWTH = 0.02
 MOST_FRONT_END_GROWTH_MIB = 32  # apart, since the weights would hide it
 
 _WORDS = "the a river stone light north seven quickly grew under table music winter é 水 🙂".split()  # noqa: SIM905
@@ -117,43 +117,43 @@ class Soak:
         self.engine_may_fail = False
         self.outcomes["answered before the restart"] = self.outcomes.pop("answered", 0)
 
-    def memory_mib(self) -> tuple[float, float]:
-        """The front end's, and that of all processes, with shared pages counted once."""
-        sizes = [
-            p.memory_full_info().pss / 2**20 for p in (self.server, *self.server.children(recursive=True))
-        ]
-        return sizes[0], sum(sizes)
+    async def watch_memory(self, seconds: float) -> dict[str, list[int]]:
+        """MiB in the middle of each tenth of the run, with shared pages counted once."""
 
-    async def sample_memory(self, start_seconds: float, seconds: float) -> list[float]:
-        await asyncio.sleep(start_seconds)
-        samples = []
-        for _ in range(5):
-            samples.append(await asyncio.to_thread(self.memory_mib))
-            await asyncio.sleep(seconds / 5)
-        return [round(statistics.median(column), 1) for column in zip(*samples, strict=True)]
+        def mib(processes: list[psutil.Process]) -> int:
+            total = 0
+            for process in processes:
+                with suppress(psutil.NoSuchProcess):  # the killed worker
+                    total += process.memory_full_info().pss
+            return total >> 20
+
+        series: dict[str, list[int]] = {"front_end_mib": [], "workers_mib": []}
+        start = time.monotonic()
+        for tenth in range(10):
+            await asyncio.sleep(start + (tenth + 0.5) * seconds / 10 - time.monotonic())
+            series["front_end_mib"].append(await asyncio.to_thread(mib, [self.server]))
+            series["workers_mib"].append(await asyncio.to_thread(mib, self.server.children(recursive=True)))
+        return series
 
     async def run(self, seconds: float, clients: int, seed: int) -> dict[str, Any]:
         await self.wait_for(state="ok")
         deadline = time.monotonic() + seconds
-        memory = asyncio.gather(
-            self.sample_memory(0.2 * seconds, 0.1 * seconds), self.sample_memory(0.9 * seconds, 0.1 * seconds)
-        )
+        watching = asyncio.create_task(self.watch_memory(seconds))
         await asyncio.gather(
             self.kill_worker(0.5 * seconds),
             *(self.client(random.Random(f"{seed} {index}"), deadline) for index in range(clients)),
         )
-        early, late = await memory
         await self.wait_for(state="ok", running=0, waiting=0)
-        held = (await self.get("/stats"))["held_tokens"]
+        held, memory = (await self.get("/stats"))["held_tokens"], await watching
+        front_end, workers = memory.values()
         checks = {
             "pages are still held": held,
             "nothing was answered after the restart": not self.outcomes["answered"],
-            "the front end's memory grew": late[0] - early[0] > MOST_FRONT_END_GROWTH_MIB,
-            "the total memory grew": late[1] > early[1] * (1 + MOST_GROWTH),
+            "the front end's memory grew": front_end[-1] - front_end[2] > MOST_FRONT_END_GROWTH_MIB,
+            "the workers' memory grew": workers[-1] > workers[2] * (1 + MOST_WORKERS_GROWTH),
         }
         self.problems += [problem for problem, failed in checks.items() if failed]
-        sizes = {"front_end_mib": [early[0], late[0]], "total_mib": [early[1], late[1]]}
-        return {"outcomes": self.outcomes, "held_tokens": held, **sizes}
+        return {"outcomes": self.outcomes, "held_tokens": held, **memory}
 
 
 def _outcome(connection: Connection, path: str, streamed: bool) -> str:
@@ -192,7 +192,7 @@ def main() -> None:
             status = server.wait()
     if status:
         soak.problems.append(f"the server ended with status {status}")
-    print(json.dumps(result | {"problems": soak.problems[:20]}, indent=2))
+    print(json.dumps(result | {"problems": soak.problems[:20]}))
     sys.exit(bool(soak.problems))
 
 

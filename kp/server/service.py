@@ -1,5 +1,6 @@
 """Keeps one model loaded, and counts the requests that are let in to it."""
 
+import ctypes
 import gc
 import logging
 import time
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 State = Literal["loading", "ok", "restarting", "draining"]
 
 _POLL_SECONDS = 0.1
+_LAST_REPLIES_SECONDS = 1  # for failed requests to send their errors, and let go of the model
 # The pause before a restart doubles up to this. An engine that has lasted this long is restarted at once.
 _LONGEST_PAUSE_SECONDS = 60
 _log = logging.getLogger("kp")
@@ -68,12 +70,14 @@ class Service:
             self._phase = "restarting"
             self.restarts += 1
             self._close()
+            self._await_requests(_LAST_REPLIES_SECONDS)
+            gc.collect()  # the failure's traceback ties the old model into cycles
+            ctypes.CDLL(None).malloc_trim(0)  # or each thread's heap keeps what it had of the tokenizer
             if time.monotonic() - since > _LONGEST_PAUSE_SECONDS:
                 pause = 0
             while failure:
                 _log.error("kp: %s Restarting the engine in %d s.", failure, pause)
                 time.sleep(pause)
-                gc.collect()  # the failure's traceback ties the old model into cycles
                 pause = min(2 * pause or 1, _LONGEST_PAUSE_SECONDS)
                 try:
                     self.llm, failure = self._load(), None
@@ -83,14 +87,17 @@ class Service:
     def drain(self, seconds: float) -> None:
         """Let open requests finish. Those that outlast the time, or an interruption, get an error."""
         self._phase = "draining"
-        deadline = time.monotonic() + seconds
         try:
             if self.open_requests:
                 _log.info("kp: waiting up to %g s for open requests; signal again to end them.", seconds)
-            while self.open_requests and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+            self._await_requests(seconds)
         finally:
             self._close()
+
+    def _await_requests(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self.open_requests and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
 
     def _close(self) -> None:
         if self.llm:
