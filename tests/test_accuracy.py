@@ -16,6 +16,7 @@ from kp import LLM
 TEXTS, TOKENS = 8, 256
 Q8_BLOCK = 32
 CPUS = len(os.sched_getaffinity(0))
+MEASURED = {}  # kp's divergences, which tests share
 
 
 def q8(x):
@@ -56,6 +57,14 @@ def reference():
     torch.set_num_threads(threads)
 
 
+def kp_divergence(reference, name, options):
+    if (key := (name, str(options))) not in MEASURED:
+        tokens, logprobs, _ = reference(name)
+        with LLM(name, **options) as llm:
+            MEASURED[key] = mean_divergence(logprobs, (torch.from_numpy(llm.logits(text)) for text in tokens))
+    return MEASURED[key]
+
+
 @pytest.mark.parametrize(
     ("name", "plan"),
     [
@@ -65,11 +74,15 @@ def reference():
     ids=str,
 )
 def test_default_settings_are_as_accurate_as_q8_0(reference, name, plan):
-    tokens, logprobs, q8_divergence = reference(name)
-
-    with LLM(name, **plan) as llm:
-        divergence = mean_divergence(logprobs, (torch.from_numpy(llm.logits(text)) for text in tokens))
+    divergence, q8_divergence = kp_divergence(reference, name, plan), reference(name)[2]
 
     ratio = divergence / q8_divergence
     print(f"\n{name}, {plan}: KL {divergence:.5f}, Q8_0 {q8_divergence:.5f}, ratio {ratio:.3f}")
     assert ratio <= 1.1
+
+
+def test_an_int8_cache_adds_little_divergence(reference):
+    default, narrow = (kp_divergence(reference, GRANITE, options) for options in ({}, {"kv": "int8"}))
+
+    print(f"\n{GRANITE}: KL {narrow:.5f} with an int8 cache, {default:.5f} with bf16")
+    assert 0 < narrow - default <= 0.002

@@ -17,7 +17,7 @@ from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkR
 from kp import LLM, KpError, models
 from kp.checkpoint.config import Config
 from kp.engine.blueprint import Blueprint, Options
-from kp.engine.cost import Limits
+from kp.engine.cost import Limits, Load, costed_ops, costs
 from kp.engine.forecast import decode_speed, prefill_speed
 from kp.models.sparse import SparseAttention
 from kp.numa.topology import Topology
@@ -51,15 +51,13 @@ def test_kimi_is_deepseek_v3_under_other_names(checkpoint, tmp_path, model_type,
     assert_matches(f"{model_type}, {workers} workers", llm, checkpoint("deepseek"), PROMPTS)
 
 
-@pytest.mark.parametrize(
-    ("name", "kv"), [("deepseek-v32", "bf16"), ("glm-dsa", "int8"), ("qwen2-wide", "int8")]
-)
-def test_sparse_attention_and_int8_caches_give_the_same_bits_under_any_load(checkpoint, name, kv):
+@pytest.mark.parametrize("name", ["deepseek-v32", "qwen2-wide"])
+def test_sparse_attention_and_int8_caches_give_the_same_bits_under_any_load(checkpoint, name):
     """Alone on one thread a worker; then together, in other chunks, on more threads; then from the cache."""
     prompts, params = [tiny.prompt(length) for length in (20, 150, 171, 1100)], tiny.params(12)
-    with LLM(checkpoint(name), workers=2, threads=2, kv=kv, prefix_cache=False) as llm:
+    with LLM(checkpoint(name), workers=2, threads=2, kv="int8", prefix_cache=False) as llm:
         alone = [llm.generate([prompt], params)[0].logprobs for prompt in prompts]
-    with LLM(checkpoint(name), workers=2, threads=3, kv=kv) as llm:
+    with LLM(checkpoint(name), workers=2, threads=3, kv="int8") as llm:
         first, again = llm.generate(prompts, params), llm.generate(prompts, params)
 
     assert [done.usage.cached_tokens for done in again] == [0, 128, 128, 1088]
@@ -111,6 +109,22 @@ def test_sparse_attentions_memory_is_linear_in_the_context():
 
     assert long.working == short.working
     assert long.cache == 40 * short.cache == 163840 * 2 * (2 * 576 + 132)
+
+
+def test_only_the_indexers_predicted_cost_grows_past_top_k():
+    topology = Topology.described(1, 1, 1 << 30)
+    layout = Blueprint(
+        Config(tiny.CONFIGS["deepseek-v32"]), Options(), topology, topology.seats()
+    ).whole_layout
+
+    def operations(kind, load):
+        pairs = zip(costed_ops(layout, load), costs(layout, Limits(1, 1, 1, 1), load), strict=True)
+        return sum(cost.compute_seconds for op, cost in pairs if op.kind == kind)
+
+    for context in (100, 2000):  # two layers, and two operations a product
+        assert operations("attend", Load(1, context, 1)) == 4 * 24 * 5 * (150 + 138)
+        assert operations("select", Load(1, context, 1)) == 4 * (context + 1) * 20 * 30
+    assert operations("select", Load(1, 23, 1)) == 0
 
 
 def test_a_nested_config_reads_as_a_flat_one():

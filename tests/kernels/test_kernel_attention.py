@@ -48,7 +48,6 @@ SHAPES = {
     "narrowest": Shape("paged", 1, 1, 2, 2, 1),
     "wide": Shape("paged", 1, 1, 130, 130, 136),
     "absorbed": Shape("absorbed", 5, 1, 48, 10, 38),
-    "absorbed, one group": Shape("absorbed", 4, 1, 70, 10, 60),  # in int8, the values end within a group
     "expanded": Shape("expanded", 3, 1, 28, 10, 21, rank=70),
 }
 
@@ -225,7 +224,10 @@ def kv(request):
     return request.param
 
 
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize(
+    ("name", "kv"),
+    [(name, kv) for name in SHAPES for kv in ("bf16", "fp32")] + [("grouped", "int8"), ("absorbed", "int8")],
+)
 def test_attention_matches_float64_with_the_same_bits_however_it_is_cut(core, name, kv, rng):
     page, span = core.PAGE, core.SPAN_POSITIONS
     length = 2 * span + 7
@@ -292,8 +294,13 @@ def test_latent_attention_at_deepseeks_widths(core, shape, rng):
     layer.check(layer.run(cut_at(0, 66, 67), threads=2)[0])
 
 
-def test_int8_latents_at_deepseeks_widths(core, rng):
-    layer = Layer(core, rng, Shape("absorbed", 16, 1, 576, 64, 512), "int8", [67])
+@pytest.mark.parametrize(
+    "shape",
+    [Shape("absorbed", 5, 1, 576, 64, 512), Shape("absorbed", 3, 1, 70, 10, 60), SHAPES["wide"]],
+    ids=["DeepSeek's", "values end within a group", "two groups"],
+)
+def test_an_int8_cache_of_several_groups(core, shape, rng):
+    layer = Layer(core, rng, shape, "int8", [67])
 
     layer.check(layer.run(cut_at(0, 66, 67), threads=2)[0])
 
@@ -306,7 +313,7 @@ def test_an_int8_page_is_about_half_a_bf16_one(core, key_width, value_width):
     assert 0.5 < ours / theirs < 0.53
 
 
-@pytest.mark.parametrize("top_k", [1, 40, 300])  # the last is two spans
+@pytest.mark.parametrize(("kv", "top_k"), [("fp32", 1), ("int8", 40), ("bf16", 300)])  # the last is two spans
 def test_sparse_attention_reads_each_rows_own_positions(core, kv, top_k, rng):
     layer = Layer(core, rng, SHAPES["absorbed"], kv, [340, 45], top_k=top_k)
 

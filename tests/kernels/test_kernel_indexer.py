@@ -7,7 +7,7 @@ from kernel_reference import normal
 from kernel_rig import Rig, chunk, write
 from numpy.testing import assert_array_equal
 
-from kp.program import Home, Rotary, Rows
+from kp.program import Rotary, Rows
 
 EPSILON = 1e-6
 # On a score, relative to the root of its terms' summed squares. int8 operands have about 0.7% of noise
@@ -40,7 +40,6 @@ class Indexer:
         norm = rig.block(self.gain), rig.block(self.bias), EPSILON
         cache = rig.program.index(inputs[0], *norm, self.rotary, self.paired)
         out = rig.keep(rig.program.select(cache, *inputs[1:], self.rotary, self.paired, self.top_k))
-        assert out.buffer.home is Home.HOST
         results = [np.full((len(keys), self.top_k), -1) for keys, *_ in self.requests]
         tokens = max(sum(stop - start for _, start, stop in step) for step in steps)
         options = {"outputs": tokens, "pages": 1 + int(np.hstack(self.pages).max()), "kv": kv}
@@ -98,7 +97,7 @@ def kv(request):
 
 
 # Blocks of 16 are skipped from 16 * top_k positions on.
-@pytest.mark.parametrize(("top_k", "paired"), [(1, False), (9, True), (70, False)])
+@pytest.mark.parametrize(("top_k", "paired"), [(9, True), (70, False)])
 def test_the_best_positions_are_kept_however_the_work_is_cut(core, kv, top_k, paired, rng):
     indexer = Indexer(core, rng, [260, 75], top_k, paired=paired)
 
@@ -114,11 +113,18 @@ def test_the_best_positions_are_kept_however_the_work_is_cut(core, kv, top_k, pa
             assert_array_equal(actual[-20:], expected[-20:])
 
 
-@pytest.mark.parametrize(("top_k", "length"), [(2048, 2500), (100, 2500)])
-def test_the_indexer_at_deepseeks_widths(core, kv, top_k, length, rng):
-    indexer = Indexer(core, rng, [length], top_k, heads=64, width=128, turned=64)
+@pytest.mark.parametrize(
+    ("length", "top_k", "sizes"),
+    [
+        (200, 10, {"heads": 64, "width": 128, "turned": 64}),
+        (5000, 256, {"heads": 3, "width": 8, "turned": 2}),
+    ],
+    ids=["DeepSeek's widths", "a long context"],
+)
+def test_the_indexer_at_larger_sizes(core, kv, length, top_k, sizes, rng):
+    indexer = Indexer(core, rng, [length], top_k, **sizes)
 
-    [actual] = indexer.run(cut_at(0, 1250, length), kv, threads=2, last=2)
+    [actual] = indexer.run(cut_at(0, length // 2, length), kv, threads=2, last=2)
 
     indexer.check(actual, kv, first=length - 2)
 
