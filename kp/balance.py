@@ -1,5 +1,6 @@
 """Places one layer's experts, and copies of the hot ones, so that a recorded load falls evenly."""
 
+from collections import Counter
 from collections.abc import Sequence
 from math import gcd
 
@@ -12,21 +13,30 @@ from kp.plan import Copies, Copy, Holder
 # the tokens' covariance. Spreading such experts keeps a placement even on other texts than the recorded one.
 _DRIFT = 0.2
 
+_TIE = 1.05  # copies stay unless the busiest holder is this much busier with them than without
+
 Floats = NDArray[np.float64]
 
 
 def balance(pairs: NDArray[np.int64], groups: int, holders: Sequence[Holder], most_copies: int) -> Copies:
-    """pairs[i, j] counts the rows that chose both experts. Copies are made only if they even out the load."""
+    """pairs[i, j] counts the rows that chose both experts. Copies help most on other texts than the recorded."""
     load = pairs.diagonal().astype(np.float64) + 1  # an expert that was never seen still takes room
     rows = load.sum() ** 2 / (
         pairs.sum() + len(load)
     )  # each adds top_k to the diagonal, and its square in all
     squares = (1 - _DRIFT) * np.outer(load, load) + _DRIFT * rows * pairs
-    extras = {0, min(most_copies, len(load) * (len(holders) - 1))}
-    placed = (
+    extras = 0, min(most_copies, len(load) * (len(holders) - 1))
+    plain, copied = (
         _place(load, squares, _multiply(load, extra, len(holders)), groups, holders) for extra in extras
     )
-    return min(placed, key=lambda item: item[0] * (1 + 1e-4 * len(item[1])))[1]  # fewer, if it is a tie
+    return copied if _busiest(load, copied, holders) < _TIE * _busiest(load, plain, holders) else plain
+
+
+def _busiest(load: Floats, copies: Copies, holders: Sequence[Holder]) -> float:
+    counts, loads = Counter(copy.expert for copy in copies), Counter[tuple[int, int]]()
+    for expert, host, worker in copies:
+        loads[host, worker] += load[expert] / counts[expert]
+    return max(loads[host, worker] / size for host, worker, size in holders)
 
 
 def _multiply(load: Floats, extra: int, most: int) -> NDArray[np.int64]:
@@ -39,9 +49,9 @@ def _multiply(load: Floats, extra: int, most: int) -> NDArray[np.int64]:
 
 def _place(
     load: Floats, squares: Floats, counts: NDArray[np.int64], groups: int, holders: Sequence[Holder]
-) -> tuple[float, Copies]:
+) -> Copies:
     """First over islands of hosts, then within each. A routing group's experts stay on one island, so that
-    a token visits few hosts; their further copies go wherever the load is least. Returns the cost too."""
+    a token visits few hosts; their further copies go wherever the load is least."""
     hosts = holders[-1].host + 1
     count = gcd(groups, hosts)
     islands = [[holder for holder in holders if holder.host * count // hosts == i] for i in range(count)]
@@ -55,18 +65,18 @@ def _place(
     for items in (bundles, further):
         _pack(items, shares, sizes, held)
 
-    cost, copies, squares = 0.0, set(), squares / np.outer(counts, counts)
+    copies, squares = set(), squares / np.outer(counts, counts)
     for island, experts in zip(islands, held, strict=True):
         parts: list[list[int]] = [[] for _ in island]
         _pack([[expert] for expert in experts], shares, sizes := [holder.size for holder in island], parts)
         order, homes = np.concatenate(parts).astype(int), np.repeat(range(len(parts)), [*map(len, parts)])
-        cost += _swap(squares[np.ix_(order, order)], homes, np.array(sizes))
+        _swap(squares[np.ix_(order, order)], homes, np.array(sizes))
         copies |= {Copy(e, *island[home][:2]) for e, home in zip(order.tolist(), homes, strict=True)}
-    return cost, tuple(sorted(copies))
+    return tuple(sorted(copies))
 
 
-def _swap(squares: Floats, homes: NDArray[np.int64], sizes: Floats) -> float:
-    """Swap items' homes while that lowers the cost, which it returns: the sum of each home's expected square
+def _swap(squares: Floats, homes: NDArray[np.int64], sizes: Floats) -> None:
+    """Swap items' homes while that lowers the cost: the sum of each home's expected square
     of load over its size. `squares` is that expectation for each pair of items."""
     own, items = squares.diagonal(), np.arange(len(homes))
     apart = own[:, None] + own - 2 * squares
@@ -78,7 +88,7 @@ def _swap(squares: Floats, homes: NDArray[np.int64], sizes: Floats) -> float:
         change = np.where(homes[:, None] == homes, 0, change + change.T)
         i, j = np.unravel_index(change.argmin(), change.shape)
         if change[i, j] > -1e-5 * cost:
-            return cost
+            return
         sums[homes[[i, j]]] += squares[[j, i]] - squares[[i, j]]
         homes[[i, j]] = homes[[j, i]]
 

@@ -26,7 +26,7 @@ from kp.engine.spreading import routers_of
 from kp.engine.stats import ExpertLoad, Stats
 from kp.errors import KpError
 from kp.prepare import Preparer
-from kp.program import Format
+from kp.program import Format, Precision
 from kp.reply import Reply
 from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, SamplingParams
 from kp.text.messages import check as check_messages
@@ -49,7 +49,7 @@ class LLM:
     def __init__(
         self,
         model: str | os.PathLike[str],
-        weights: Format | None = None,
+        weights: Precision | None = None,
         workers: int | None = None,
         threads: int | None = None,
         *,

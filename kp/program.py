@@ -12,7 +12,9 @@ from typing import Any, Literal, NamedTuple
 from kp.plan import Shard
 from kp.request import MAX_LOGPROBS
 
-Format = Literal["int8", "bf16", "fp16", "fp32"]
+Precision = Literal["int8", "int4", "w8a16", "bf16", "fp16", "fp32"]  # the choices of `weights`
+Format = Literal[Precision, "trained4"]  # a checkpoint's own 4-bit codes
+INTEGER_FORMATS = "int8", "int4", "trained4"  # those that round activations too
 
 
 class Rows(IntEnum):
@@ -185,7 +187,8 @@ class Company(NamedTuple):
 @dataclass
 class Program:
     shard: Shard
-    format: Format
+    format: Format  # a 4-bit one applies to some matrices, and leaves the others in int8
+    trained: Callable[[str], bool] = lambda tensor: False  # which, in trained4
     ops: list[Op] = field(default_factory=list)
     results: dict[str, Tensor] = field(default_factory=dict)  # what is read after the step
     residuals: dict[Tensor, Tensor] = field(default_factory=dict)  # what each partial sum is bound for
@@ -222,7 +225,7 @@ class Program:
         A trained matrix has small columns where its input has outliers. Those inputs are scaled down
         through the norm's gain, and the columns of every matrix that reads x are scaled up to match.
         """
-        if self.format == "int8":
+        if self.format_of([by]) == "int8":
             assert self.ops[-1].out is x
             self.ops[-1].reads["balance"] = self._balances[x.buffer] = by
 
@@ -236,7 +239,15 @@ class Program:
 
     def weight(self, matrices: Sequence[Sequence[Block]], format: Format | None = None) -> Weight:
         sizes = [(sum(b.size[0] for b in blocks), blocks[0].size[1] if blocks else 0) for blocks in matrices]
-        return Weight(format or self.format, sizes, matrices.__getitem__)
+        format = format or self.format_of([block for blocks in matrices for block in blocks])
+        return Weight(format, sizes, matrices.__getitem__)
+
+    def format_of(self, blocks: Sequence[Block], bulk: bool = False) -> Format:
+        """`bulk` marks the matrices that hold most of a model's bytes, and that bear rounding best."""
+        if self.format == "trained4":
+            kept = blocks and all(self.trained(block.tensor) and not block.transposed for block in blocks)
+            return "trained4" if kept else "int8"
+        return "int8" if self.format == "int4" and not bulk else self.format
 
     def linear(self, label: str, x: Tensor, blocks: Sequence[Block]) -> Tensor:
         """x times the stacked blocks, for this worker alone."""

@@ -3,7 +3,7 @@
 from typing import Any
 
 from kp.plan import Copies
-from kp.program import Buffer, Format, Home, Only, Op, Program, Tensor
+from kp.program import INTEGER_FORMATS, Buffer, Format, Home, Only, Op, Program, Tensor
 
 
 class Visits:
@@ -13,11 +13,13 @@ class Visits:
     host that is. From a post to its wait, the courier owns the buffers that the two name.
     """
 
-    def __init__(self, p: Program, x: Tensor, choices: Tensor, copies: Copies, expert_width: int) -> None:
+    def __init__(
+        self, p: Program, x: Tensor, choices: Tensor, copies: Copies, expert_width: int, format: Format
+    ) -> None:
         """Send the rows off."""
         self._p, self._rows, self._experts = p, x.buffer.rows, {"copies": copies, "width": expert_width}
         hosts, width = p.shard.spread.hosts, choices.width + x.width
-        self._format: Format = "bf16" if p.format.startswith("int") else "fp32"  # of the sums that travel
+        self._format: Format = "bf16" if format in INTEGER_FORMATS else "fp32"  # of the sums that travel
         words = -(-x.width // 2) if self._format == "bf16" else x.width
         farthest = min(hosts - 1, choices.width // 2)  # the other hosts that one row may visit
         self._inbox, self._replies = (self._of_visitors(size, Home.HOST) for size in (width, words))
@@ -32,7 +34,7 @@ class Visits:
         self.sums = self._of_visitors(x.width, Home.EXPORTED)
 
         writes = {"inbox": self._inbox, "places": self._places, **self._sent}
-        self._emit("dispatch", Only.ALL, writes, x=x, choices=choices, copies=copies, format=p.format)
+        self._emit("dispatch", Only.ALL, writes, x=x, choices=choices, copies=copies, format=format)
         self._emit("post", Only.VISITORS, {"inbox": self._inbox}, **self._sent)
 
     def arrive(self) -> None:

@@ -68,10 +68,11 @@ def test_help_imports_no_engine() -> None:
 
 def test_every_library_option_is_a_flag() -> None:
     defaults = {name: parameter.default for name, parameter in inspect.signature(kp.LLM).parameters.items()}
+    del defaults["_uniform_routing"]  # a flag of `kp bench` alone
     assert {
         name: flag.default for name, flag in inspect.signature(ModelOptions).parameters.items()
     } == defaults
-    assert {*vars(SamplingOptions()), "logprobs"} == {field.name for field in fields(kp.SamplingParams)}
+    assert {*vars(SamplingOptions()), "logprobs", "prompt_logprobs"} == {field.name for field in fields(kp.SamplingParams)}
     assert SamplingOptions().params() == kp.SamplingParams()
     assert SamplingOptions(logit_bias=["7=-1.5", "9=2"]).params().logit_bias == {7: -1.5, 9: 2.0}
 

@@ -1,5 +1,6 @@
 """The number format of a stored tensor, told from its dtype and companions: configs do not say reliably."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -166,6 +167,31 @@ def refuse_declared_format(config: Mapping[str, Any]) -> None:
             _refuse_scheme(layout, scheme)
     elif method not in (None, "blockwise_int8", "w8a8_int8", "int8"):
         raise _declared(str(method))
+
+
+def declared_4_bit(config: Mapping[str, Any]) -> Callable[[str], bool] | None:
+    """Tells by its name whether the config says that a matrix is 4-bit. None if it says that of none."""
+    declared = _declaration(config)
+    groups = _section(declared, "config_groups").values()
+    targets = [group.get("targets") for group in groups if _section(group, "weights").get("num_bits") == 4]
+
+    def pattern(lists: list[Any]) -> re.Pattern[str]:
+        names = (".*" if name == "Linear" else name for names in lists for name in names or ())
+        forms = (
+            name.removeprefix("re:") if name.startswith(("re:", ".*")) else f"{re.escape(name)}$"
+            for name in names
+        )
+        return re.compile("|".join(f"(?:{form})" for form in forms))
+
+    if declared.get("quant_method") != "compressed-tensors" or not any(targets):
+        return None
+    try:
+        wanted, left = pattern(targets), pattern([declared.get("ignore"), ["re:.*embed_tokens"]])
+    except (re.error, TypeError, AttributeError):
+        raise KpError(
+            "quantization_config in config.json has a broken list of targets or ignore; fix it."
+        ) from None
+    return lambda tensor: bool(wanted.match(name := tensor.removesuffix(".weight")) and not left.match(name))
 
 
 def unsupported(name: str, format_name: str) -> KpError:

@@ -14,7 +14,7 @@ from kp.checkpoint.files import MANIFEST, read_json
 from kp.checkpoint.mapping import TensorFile
 from kp.errors import KpError
 from kp.plan import ROTATION_BLOCK
-from kp.program import Block, Format
+from kp.program import Block, Format, Precision
 
 VERSION = 1
 
@@ -62,7 +62,8 @@ class Found(NamedTuple):
 
 
 class Store:
-    def __init__(self, folder: Path, files: Mapping[str, TensorFile]) -> None:
+    def __init__(self, folder: Path, files: Mapping[str, TensorFile], weights: Format) -> None:
+        self.weights = weights
         self._folder, self._files = folder, files
         self._spans: dict[str, list[range]] = defaultdict(list)  # by kind of matrix
         for entry, file in files.items():
@@ -114,11 +115,11 @@ def read_manifest(folder: Path) -> dict[str, Any] | None:
     return values
 
 
-def stored_weights(folder: Path, asked: Format | None) -> Format | None:
+def stored_weights(folder: Path, asked: Precision | None) -> Precision | None:
     """The option `weights`, as a packed store settles it. Any other folder leaves it as it is."""
     if (values := read_manifest(folder)) is None:
         return asked
-    held: Format = values["weights"]
+    held: Precision = "int4" if values["weights"] == "trained4" else values["weights"]
     if asked not in (None, held):
         raise KpError(
             f"weights is {asked!r}, but {folder} is packed in {held}; "

@@ -45,6 +45,20 @@ class Rectangle(NamedTuple):
         core.decode_rows(self.source(core), core.Format.FP32, out.ctypes.data)
         return out
 
+    def channel_int8(self) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+        """Codes, and [rows, 1] scales. What is stored so already is not rounded again."""
+        if self.format == "int8" and self.scales is not None and self.scales.shape[1] == 1:
+            return self.codes[:, self.columns.start : self.columns.stop], self.scales
+        core, rows = isa.core(), len(self.codes)
+        codes, scales = np.empty((rows, len(self.columns)), np.int8), np.empty((rows, 1), np.float32)
+        core.decode_rows(self.source(core), core.Format.INT8, codes.ctypes.data, scales.ctypes.data)
+        return codes, scales
+
+    def bf16(self) -> NDArray[Any]:
+        core, out = isa.core(), np.empty((len(self.codes), len(self.columns)), DTYPES["BF16"])
+        core.decode_rows(self.source(core), core.Format.BF16, out.ctypes.data)
+        return out
+
 
 class Checkpoint:
     """Threads may share it. An entry is what a file holds; a tensor is one or more entries."""
@@ -72,7 +86,7 @@ class Checkpoint:
                 if entry not in self.files or homes.get(entry) == name:  # the index settles duplicates
                     self.files[entry] = file
         self.entries = {entry: file.entries[entry] for entry, file in self.files.items()}
-        self.store = Store(self.folder, self.files) if manifest else None
+        self.store = Store(self.folder, self.files, manifest["weights"]) if manifest else None
         config = read_json(self.folder / "config.json", optional=True)
         self.detector = Detector(self.entries, config, self._integers)
         self._encodings: dict[str, Encoding] = {}

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from kp.cli.options import JsonFlag
 from kp.cli.output import note, write, write_json
 from kp.errors import format_bytes
-from kp.program import Format
+from kp.program import Precision
 
 _LINE_SECONDS = 10  # between lines of progress in a log
 
@@ -26,7 +26,7 @@ def convert(
         Literal["packed", "bf16", "channel-int8"],
         Option(help="kp's packed store, or a Hugging Face folder that other tools read."),
     ] = "packed",
-    weights: Annotated[Format | None, Option(help="A packed store's format.", show_default="int8")] = None,
+    weights: Annotated[Precision | None, Option(help="A packed store's format.", show_default="int8")] = None,
     threads: Annotated[int | None, Option(help="Threads.", show_default="one a core")] = None,
     as_json: JsonFlag = False,
 ) -> None:

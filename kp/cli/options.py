@@ -43,7 +43,9 @@ class ModelOptions:
     """The arguments of `LLM`, under the same names."""
 
     model: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
-    weights: Annotated[Literal["int8", "bf16", "fp16", "fp32"] | None, _model("The weights' format.")] = None
+    weights: Annotated[
+        Literal["int8", "int4", "w8a16", "bf16", "fp16", "fp32"] | None, _model("The weights' format.")
+    ] = None
     workers: Annotated[int | None, _model("Worker processes; one a NUMA node is best.")] = None
     threads: Annotated[int | None, _model("Threads, over all workers.")] = None
     kv: Annotated[Literal["bf16", "int8", "fp32"] | None, _model("The cache's format.")] = None

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import get_args
 
+from kp import models
 from kp.checkpoint.config import Config
 from kp.checkpoint.files import read_json
 from kp.checkpoint.formats import refuse_declared_format
@@ -15,10 +16,11 @@ from kp.checkpoint.tensors import Checkpoint
 from kp.convert import export, packed
 from kp.convert.destination import Destination, fingerprint
 from kp.convert.writer import lay_out, write_files
+from kp.cpu.load import keeps_4_bits
 from kp.engine.blueprint import check_choice
 from kp.errors import KpError
 from kp.numa.topology import Topology
-from kp.program import Format
+from kp.program import Precision
 
 TARGETS = ("packed", "bf16", "channel-int8")
 
@@ -34,14 +36,14 @@ def convert(
     model: str | os.PathLike[str],
     destination: str | os.PathLike[str],
     to: str = "packed",
-    weights: Format | None = None,
+    weights: Precision | None = None,
     threads: int | None = None,
     progress: Callable[[int, int], None] = lambda done_bytes, total_bytes: None,
 ) -> Report:
     """Checks all that it can before downloading, and all the rest before writing. Threads call `progress`."""
     check_choice("to", to, TARGETS)
     if weights is not None:
-        check_choice("weights", weights, get_args(Format))
+        check_choice("weights", weights, get_args(Precision))
         if to != "packed":
             raise KpError(f"--weights is the format of a packed store; leave it out with --to {to}.")
     threads = sum(len(seat.cpus) for seat in Topology.read().seats(None, threads))
@@ -49,15 +51,18 @@ def convert(
     out = Destination(destination, folder)
     if read_manifest(folder):
         raise KpError(f"{model} is a packed store, which cannot be converted again; give the original model.")
-    config, weights = Config.load(folder), weights or "int8"
+    config = Config.load(folder)
+    format = models.choose_format(config, weights)
     if not Path(model).expanduser().is_dir():  # in a folder, converters often leave a stale declaration
         refuse_declared_format(config.values)
-    programs = packed.programs(config, weights) if to == "packed" else []
+    programs = packed.programs(config, format) if to == "packed" else []
 
     folder = locate(model, weights=True, others=to != "packed")
     checkpoint = Checkpoint(folder)
     if to == "packed":
-        output = packed.output(checkpoint, programs, weights)
+        if not keeps_4_bits(checkpoint, programs[0]):
+            programs = packed.programs(config, format := models.choose_format(config, weights, trained=False))
+        output = packed.output(checkpoint, programs, format)
     else:
         output = export.output(checkpoint, read_json(folder / "config.json"), int8=to == "channel-int8")
     copied = [folder / name for name in matching(os.listdir(folder), (*OWN_FILES, *OTHER_FILES))]
@@ -66,7 +71,7 @@ def convert(
     small |= output.documents({entry.name: file.name for file in files for entry in file.entries})
 
     sources = [*checkpoint.paths, folder / "config.json"]
-    options = f"--to {to}" + (f" --weights {weights}" if to == "packed" else "")
+    options = f"--to {to}" + (f" --weights {format}" if to == "packed" else "")
     source = fingerprint(sources)
     with out.claim(options, source, files, sum(map(len, small.values()))) as missing:
         total_bytes = sum(file.size_bytes for file in files)

@@ -44,24 +44,22 @@ def _item(checkpoint: Checkpoint, name: str, int8: bool) -> Item:
     encoding = checkpoint.encoding(name)
     matrix = len(encoding.shape) > 1 and math.prod(encoding.shape) > 0
     if int8 and matrix and _PROJECTION.fullmatch(name):
-        return _decoded(checkpoint, name, "I8")
+        return decoded(checkpoint, name, "I8")
     narrowed = matrix and not int8 and encoding.format != "bf16" and not _ROUTER.fullmatch(name)
-    return _decoded(checkpoint, name, "BF16") if encoding.scales or narrowed else verbatim(checkpoint, name)
+    return decoded(checkpoint, name, "BF16") if encoding.scales or narrowed else verbatim(checkpoint, name)
 
 
-def _decoded(checkpoint: Checkpoint, name: str, dtype: str) -> Item:
-    core, shape = isa.core(), checkpoint.encoding(name).shape
+def decoded(checkpoint: Checkpoint, name: str, dtype: str) -> Item:
+    shape = checkpoint.encoding(name).shape
     entries = [Entry(name, dtype, shape)]
     if dtype == "I8":
         entries.append(Entry(f"{name}_scale", "F32", (*shape[:-1], 1)))
 
     def decode(piece: Block, write: Write) -> None:
-        parts = [np.empty((len(piece.rows), entry.shape[-1]), DTYPES[entry.dtype]) for entry in entries]
         with checkpoint.read(name, piece.rows) as rectangle:
-            format = core.Format.INT8 if dtype == "I8" else core.Format.BF16
-            core.decode_rows(rectangle.source(core), format, *(part.ctypes.data for part in parts))
-        for entry, part in zip(entries, parts, strict=True):
-            write(entry.name, piece.rows.start * part[0].nbytes, part)
+            parts = rectangle.channel_int8() if dtype == "I8" else [rectangle.bf16()]
+            for entry, part in zip(entries, parts, strict=True):
+                write(entry.name, piece.rows.start * part[0].nbytes, part)
 
     return Item(entries, lambda: (partial(decode, piece) for piece in pieces(Weights().tensor(name, *shape))))
 

@@ -11,6 +11,7 @@ from kp.checkpoint.config import Config
 from kp.checkpoint.files import MANIFEST
 from kp.checkpoint.store import Matrix
 from kp.checkpoint.tensors import Checkpoint
+from kp.convert.export import decoded
 from kp.convert.writer import Entry, Item, Job, Output, Write, document, verbatim
 from kp.cpu import load
 from kp.cpu.passes import kernel_format
@@ -31,7 +32,15 @@ def output(checkpoint: Checkpoint, programs: Sequence[Program], weights: Format)
         plain |= dict.fromkeys(block.tensor for block in load.plain_blocks(program))
         matrices |= dict.fromkeys(matrix.widened() for matrix in load.matrices(program))
     balances = dict.fromkeys(matrix.balance for matrix in matrices if matrix.balance)
-    items = [verbatim(checkpoint, part) for name in plain for part in checkpoint.detector.parts(name)]
+    tables = {op.reads["table"].block.tensor for op in programs[0].ops if op.kind == "embed"}
+    rounded = tables if weights == "int4" else set()  # as a load would round them
+    items = [
+        verbatim(checkpoint, part)
+        for name in plain
+        if name not in rounded
+        for part in checkpoint.detector.parts(name)
+    ]
+    items += [decoded(checkpoint, name, "I8") for name in rounded]
     items += [_balance(checkpoint, block) for block in balances]
     items += [_matrix(checkpoint, matrix) for matrix in matrices]
     manifest = {"version": store.VERSION, "weights": weights}

@@ -92,7 +92,8 @@ class Layout:
         return sum(self.matrix_bytes(weight.format, size) for size in weight.sizes)
 
     def table_stride_bytes(self, table: Table) -> int:
-        return len(table.block.columns) * (4 if self.capacity.table == "fp32" else 2)
+        width = len(table.block.columns)
+        return {"int8": width + 4, "fp32": 4 * width}.get(self.capacity.table, 2 * width)  # int8 has a scale
 
     def cache_format(self, kept: Cache) -> Format:
         """The indexer only ranks, and was trained in FP8. It reads the whole context, so speed matters."""

@@ -52,6 +52,15 @@ def plain_blocks(program: Program) -> Iterator[Block]:
                 yield value.block if isinstance(value, Table) else value
 
 
+def keeps_4_bits(checkpoint: Checkpoint, program: Program) -> bool:
+    """Whether the tensors that the config says are 4-bit really are, in groups that the kernels take."""
+    if program.format != "trained4" or checkpoint.store:
+        return not checkpoint.store or checkpoint.store.weights == program.format
+    names = {matrix.block.tensor for matrix in matrices(program) if matrix.format == "trained4"}
+    encodings = map(checkpoint.encoding, names)
+    return all(e.format == "int4" and (e.block[1] % 32 == 0 or e.block[1] >= e.shape[-1]) for e in encodings)
+
+
 def check_tensors(checkpoint: Checkpoint, program: Program) -> None:
     """Refuse a checkpoint that lacks anything that the program reads."""
     for block in plain_blocks(program):
@@ -168,6 +177,11 @@ def _find(core: Any, store: Store, matrix: Matrix) -> Found:
 def _copy_table(checkpoint: Checkpoint, layout: Layout, table: Table, piece: Block, host: Memory) -> None:
     stride = layout.table_stride_bytes(table)
     start = layout.places[table].offset + piece.rows.start * stride
-    out = host[start : start + len(piece.rows) * stride].view(DTYPES[layout.capacity.table])
+    out = host[start : start + len(piece.rows) * stride].reshape(-1, stride)
     with checkpoint.read(piece.tensor, piece.rows) as rectangle:
-        out[:] = (rectangle.codes if rectangle.scales is None else rectangle.floats()).ravel()
+        if layout.capacity.table == "int8":
+            out[:, :-4], out[:, -4:] = (part.view(np.uint8) for part in rectangle.channel_int8())
+        else:
+            out.view(DTYPES[layout.capacity.table])[:] = (
+                rectangle.codes if rectangle.scales is None else rectangle.floats()
+            )

@@ -18,22 +18,29 @@ def encode_operands(core: Any, program: Program) -> list[Op]:
     """
     ops: list[Op] = []
     unwritten: dict[Buffer, Op] = {}  # their results exist only as encodings
-    encodings: dict[tuple[Tensor, Format], Tensor] = {}
+    encodings: dict[tuple[Tensor, Any], Tensor] = {}
     resized: dict[Buffer, Buffer] = {}
 
+    def encoding_for(format: Format) -> Any:
+        return core.encoding_for(kernel_format(core, format))
+
     def encoded(x: Tensor, user: Op, format: Format) -> Tensor:
-        if (x, format) not in encodings:
-            words = core.encoded_bytes(kernel_format(core, format), x.width) // 4
+        form = encoding_for(format)
+        if (x, form) not in encodings:
+            words = core.encoded_bytes(form, x.width) // 4
             home = x.buffer.home if x.buffer in unwritten else Home.LOCAL
             buffer = replace(x.buffer, width=x.heads * words, home=home)
-            encodings[x, format] = Tensor(buffer, words, heads=x.heads, pitch=words)
+            encodings[x, form] = Tensor(buffer, words, heads=x.heads, pitch=words)
             if (writer := unwritten.get(x.buffer)) is None:
                 writer = Op("encode", "encode", user.rows, {}, {"x": x}, user.only)
                 ops.append(writer)
+            elif len(writer.writes) == 2:  # all that one op writes
+                place = next(index for index, op in enumerate(ops) if op is writer)
+                ops.insert(place, writer := replace(writer, writes={}, reads=dict(writer.reads)))
             name = "second" if writer.writes else "out"
-            writer.writes[name] = encodings[x, format]
-            writer.reads[f"{name}_format"] = kernel_format(core, format)
-        return encodings[x, format]
+            writer.writes[name] = encodings[x, form]
+            writer.reads[f"{name}_format"] = form
+        return encodings[x, form]
 
     def moved(arguments: dict[str, Any]) -> dict[str, Any]:
         return arguments | {
@@ -49,7 +56,7 @@ def encode_operands(core: Any, program: Program) -> list[Op]:
             sent = op.reads["x"] = encoded(x, op, format)
             for box in (original.tensor(name).buffer for name in ("outbox", "inbox")):
                 resized[box] = replace(box, width=header + sent.width)
-            encodings[Tensor(resized[box], x.width, header), format] = replace(
+            encodings[Tensor(resized[box], x.width, header), encoding_for(format)] = replace(
                 sent, buffer=resized[box], offset=header
             )
         op.reads, op.writes = moved(op.reads), moved(op.writes)

@@ -13,7 +13,7 @@ from kp.cpu.layout import Capacity, Layout
 from kp.errors import KpError
 from kp.numa.topology import Seat, Topology
 from kp.plan import Placement, Shard, Spread
-from kp.program import Format, Program
+from kp.program import Format, Precision, Program
 from kp.request import check_number
 
 STEP_OUTPUTS = 128  # requests that run at once
@@ -22,7 +22,7 @@ _VISITORS = 8192  # tokens of a step over all hosts, for all of which every work
 _PROCESS_BYTES = 28 << 20  # a worker's Python
 _THREAD_BYTES = 4 << 20  # the scratch that a thread touches
 _CHOICES = {
-    "weights": get_args(Format),
+    "weights": get_args(Precision),
     "kv": ("bf16", "int8", "fp32"),
     "placement": ("auto", *get_args(Placement)),
 }
@@ -38,7 +38,7 @@ def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
 class Options:
     """The options of `LLM` that shape memory. None is chosen by `Blueprint`."""
 
-    weights: Format | None = None
+    weights: Precision | None = None
     kv: Format | None = None
     placement: str | None = None
     max_context: int | None = None
@@ -109,7 +109,9 @@ class Blueprint:
         table: Format = "bf16",
         host: int = 0,
         spread: Spread | None = None,
+        trained: bool = True,
     ) -> None:
+        """`table` and `trained` are what only the files can settle: see Capacity and choose_format."""
         self.options, self.topology, self.seats = options, topology, seats
         spread = spread or Spread((threads_of(seats),))
         decoder = models.build(config)
@@ -122,7 +124,8 @@ class Blueprint:
             )
         if (options.max_context or 0) > (options.cache_tokens or decoder.max_context):
             raise KpError(f"max_context is above cache_tokens, {options.cache_tokens:,}; lower the first.")
-        weights = options.weights or "int8"
+        weights = models.choose_format(config, options.weights, trained)
+        table = "int8" if weights == "int4" else table
         longest = options.max_context or min(decoder.max_context, options.cache_tokens or decoder.max_context)
         kv = options.kv or ("fp32" if weights == "fp32" else "bf16")
         self.whole = decoder.emit(Program(Shard(), weights))  # as one worker would run it
@@ -138,10 +141,10 @@ class Blueprint:
         self.pages = -(-tokens // self.page_tokens)
         self.max_context = min(longest, tokens)
 
-    def with_table(self, table: Format) -> "Blueprint":
+    def for_files(self, table: Format, trained: bool) -> "Blueprint":
         design = self.design
         return Blueprint(
-            design.config, self.options, self.topology, self.seats, table, design.host, design.spread
+            design.config, self.options, self.topology, self.seats, table, design.host, design.spread, trained
         )
 
     @cached_property

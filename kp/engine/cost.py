@@ -16,7 +16,7 @@ from kp import isa
 from kp.cpu.layout import Layout
 from kp.engine.scheduler import EXPAND_FROM
 from kp.numa import memory
-from kp.program import Format, Only, Op, Rows, Weight
+from kp.program import INTEGER_FORMATS, Format, Only, Op, Rows, Weight
 
 _PROBE_TURNS = 9
 _PROBE_BYTES = 1 << 30  # over all threads: well past the largest L3
@@ -37,7 +37,13 @@ class Limits:
         return cls(bytes_per_second, int8_ops, int8_ops / 2, int8_ops / 4)
 
     def ops(self, format: Format) -> float:
-        return {"int8": self.int8_ops, "bf16": self.bf16_ops}.get(format, self.float_ops)
+        return (
+            self.int8_ops
+            if format in INTEGER_FORMATS
+            else self.bf16_ops
+            if format == "bf16"
+            else self.float_ops
+        )
 
 
 class Load(NamedTuple):

@@ -17,7 +17,7 @@ from kp.checkpoint.config import Config
 from kp.checkpoint.hub import locate
 from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.executor import tensor_view
-from kp.cpu.load import FORMATS, advise_converting, check_tensors
+from kp.cpu.load import FORMATS, advise_converting, check_tensors, keeps_4_bits
 from kp.engine.blueprint import Blueprint, Options
 from kp.engine.cost import measure_limits
 from kp.engine.spreading import Machine, first_fit
@@ -68,12 +68,13 @@ class Host:
         self._results: Results = {}
         try:
             checkpoint = Checkpoint(folder)
-            layout = self.blueprint.layouts[0]
-            check_tensors(checkpoint, self.blueprint.whole)
-            table = FORMATS[checkpoint.dtype(layout.tables[0].block.tensor)]
-            if table != layout.capacity.table:
-                self.blueprint = blueprint.with_table(table)
+            design, embed = blueprint.design, blueprint.whole.ops[0].reads["table"].block
+            trained = keeps_4_bits(checkpoint, blueprint.whole)
+            table = FORMATS[checkpoint.dtype(embed.tensor)]
+            if design.capacity.table not in (table, "int8") or not trained:
+                self.blueprint = blueprint.for_files(table, trained)
                 self.blueprint.check_memory()
+            check_tensors(checkpoint, self.blueprint.whole)
             self.pages = [self.blueprint.pages]
             order = Load(folder.absolute(), self.blueprint.design, self.blueprint.pages, topology.l2_bytes)
             with advise_converting(checkpoint):

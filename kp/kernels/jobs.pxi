@@ -36,6 +36,7 @@ cdef struct Walk:  # one thread's way through the jobs of an op
     float* gate_of
     isize rows, most_rows, columns
     isize l2_bytes
+    char* panel  # room to unpack one
     bint by_column  # a task is some outputs of every expert, so that one thread orders each sum
     isize task
     isize index, index_task  # the matrix reached, and its first task

@@ -28,7 +28,7 @@ cdef inline const char* strips_at(Format format, const Matrix* matrix, isize col
 
 cdef inline isize panel_columns(const Walk* walk, const Matrix* matrix, isize rows) noexcept nogil:
     """Outputs to multiply at once: up to 64, while this panel and the next stay in half of L2."""
-    cdef isize fitting = walk.l2_bytes // 4 // strip_bytes(walk.op.format, matrix.depth)
+    cdef isize fitting = walk.l2_bytes // 4 // strip_bytes(running_format(walk.op.format, rows), matrix.depth)
     if fitting >= WIDEST or reads_directly(walk.op.format, rows):
         return WIDEST * STRIP
     return max(2 if fitting >= 2 else 1, <isize>PANEL) * STRIP
@@ -53,7 +53,16 @@ cdef void run_panel(
     cdef isize r, rows, slot, done = 0
     cdef const float* sums
     cdef float* out
+    cdef Format format = running_format(op.format, job.rows)
     tile.strips = strips_at(op.format, job.matrix + part, column)
+    tile.strip_bytes = strip_bytes(format, tile.depth)
+    if format != op.format:
+        for r in range(strips):
+            unpack_strip(
+                op.format, tile.strips + r * strip_bytes(op.format, tile.depth), tile.depth,
+                walk.panel + r * tile.strip_bytes,
+            )
+        tile.strips = walk.panel
     while tiles:
         rows = TILE_ROWS if tiles > 2 else (job.rows - done + tiles - 1) >> (tiles - 1)  # 7 is 4 + 3, not 6 + 1
         for r in range(rows):
@@ -63,7 +72,7 @@ cdef void run_panel(
                 expect(input_row(walk, job, r), min(op.x.pitch_bytes, 1024), False)
         for r in range(rows if staged == NULL else 0):
             expect(floats_at(&op.out, job.first + done + r, job.index) + column, columns * sizeof(float), True)
-        MULTIPLY[<int>op.format](tile, rows, strips)
+        MULTIPLY[<int>format](tile, rows, strips)
         for r in range(rows):
             slot = job.first + done + r
             sums = tile.out + r * tile.out_stride
@@ -95,8 +104,8 @@ cdef inline void fetch_panel(
             for strip in range(strips):
                 prefetch(start + strip * size + line)
         return
-    cdef isize turns = ceil_div(job.rows, TILE_ROWS) * turns_of(format, job.rows, ceil_div(columns, STRIP), tile.depth)
-    plan_fetch(&tile.ahead, &start, 1, strips * size, turns)
+    cdef isize turns = turns_of(running_format(format, job.rows), job.rows, ceil_div(columns, STRIP), tile.depth)
+    plan_fetch(&tile.ahead, &start, 1, strips * size, ceil_div(job.rows, TILE_ROWS) * turns)
 
 
 cdef bint run_job(Walk* walk, Thread* t, float* staged) noexcept nogil:
@@ -111,7 +120,6 @@ cdef bint run_job(Walk* walk, Thread* t, float* staged) noexcept nogil:
     cdef const Matrix* ahead
     cdef bint more = True
     tile.depth = job.matrix.depth
-    tile.strip_bytes = strip_bytes(op.format, tile.depth)
     tile.out = sums
     tile.out_stride = WIDEST * STRIP
     tile.accumulate = False
@@ -137,7 +145,7 @@ cdef bint run_job(Walk* walk, Thread* t, float* staged) noexcept nogil:
 cdef void encode_gated(const Matmul* op, const Job* job, float* gated) noexcept nogil:
     cdef isize r, offset = encoded_bytes(op.out_format, job.column)
     for r in range(job.rows):
-        expect(at(&op.out, job.first + min(r + 2, job.rows - 1), 0) + offset, GROUP_BYTES + 63, True)
+        expect(at(&op.out, job.first + min(r + 2, job.rows - 1), 0) + offset, span_bytes(GROUP) + 63, True)
         encode(op.out_format, gated + r * GROUP, job.columns, at(&op.out, job.first + r, 0) + offset)
 
 
@@ -214,8 +222,12 @@ cdef void run_matmul(const void* arguments, Thread* t) noexcept nogil:
     cdef isize fitting = t.crew.l2_bytes // 2 // max(op.x.pitch_bytes, 1) // TILE_ROWS * TILE_ROWS
     walk.most_rows = min(max(fitting, <isize>FEWEST_ROWS), <isize>MOST_ROWS)
     walk.columns = MOST_COLUMNS
-    cdef isize row
+    cdef isize row, depth = 0
     cdef bint more
+    if running_format(op.format, walk.rows) != op.format:
+        for row in range(op.count):
+            depth = max(depth, matrix_of(op, row).depth)
+        walk.panel = <char*>take(t, WIDEST * strip_bytes(unpacked(op.format), depth))
     if op.finish == GATED:
         run_gated(&walk, t)
     elif count_tasks(&walk) == 0:  # this worker holds nothing that the rows need

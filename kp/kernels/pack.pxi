@@ -1,8 +1,9 @@
 # The packed layout of a matrix, the same for every CPU and row count.
 #
 # Outputs come in strips of 16. A strip is [depth in 32-bit words][16 outputs], so one cache line
-# holds a word of each: four int8 stored as w + 128, two bf16 or fp16, or one fp32. An int8 strip
-# starts with its scales, bf16 [groups][16 outputs], padded to a cache line.
+# holds a word of each: four int8 stored as w + 128, two bf16 or fp16, one fp32, or eight nibbles, of
+# which the low ones are the first four columns. A strip of integers starts with its scales,
+# bf16 [groups][16 outputs], padded to a cache line.
 #
 # Packed stores hold these bytes, so a change to them needs a new version (checkpoint/store.py).
 
@@ -18,11 +19,11 @@ cdef struct Matrix:
 
 cdef inline isize scale_groups(Format format, isize depth) noexcept nogil:
     """An output's scales. With depth_words, it is all that sizing and copying know of a format."""
-    return ceil_div(depth, GROUP) if format == INT8 else 0
+    return ceil_div(depth, span_of(format)) if format >= INT8 else 0
 
 
 cdef inline isize depth_words(Format format, isize depth) noexcept nogil:
-    return depth * element_bytes(format) // 4
+    return depth // 8 if in_nibbles(format) else depth * element_bytes(format) // 4
 
 
 cdef inline isize header_bytes(Format format, isize depth) noexcept nogil:
@@ -52,7 +53,8 @@ def packed_bytes(Format format, isize outputs, isize width):
 def pack_rows(Format format, uintptr_t address, isize first, Source source, uintptr_t column_scales):
     """Pack the source's rows as outputs first, first + 1, ... of a zeroed matrix.
 
-    The scales are 0, or a float for each column. FP16 is packed only from FP16, unscaled.
+    The scales are 0, or a float for each column. FP16 is packed only from FP16, and TRAINED4 from
+    int4 in whole runs, both unscaled.
     Threads may pack different rows of one matrix at once.
     """
     cdef isize i, k, output, width = source.width, depth = round_up(width, DEPTH_UNIT)
@@ -61,6 +63,9 @@ def pack_rows(Format format, uintptr_t address, isize first, Source source, uint
     with nogil:
         for i in range(source.rows):
             strip, output = <char*>address + (first + i) // STRIP * strip_bytes(format, depth), (first + i) % STRIP
+            if format == TRAINED4:
+                keep_nibbles(&source, i, <char*>x, strip, output)
+                continue
             if format == FP16:
                 memcpy(x, <char*>source.address + i * source.stride_bytes + 2 * source.column, 2 * width)
             else:
@@ -68,8 +73,8 @@ def pack_rows(Format format, uintptr_t address, isize first, Source source, uint
                 fill(x, width, depth, 0)
                 for k in range(width if column_scales else 0):
                     x[k] *= (<float*>column_scales)[k]
-            if format == INT8:
-                pack_int8(x, depth, strip, output)
+            if format >= INT8:
+                pack_rotated(format, x, depth, strip, output)
                 continue
             if format == BF16:
                 narrow(BF16, x, <char*>x, depth)
@@ -137,15 +142,22 @@ cdef inline uint16_t quantize_weights(float* x, isize count, char* out) noexcept
     return (to_bf16(v_first(xx + v_swap(xx, 2)) / scale, 0x8000) if scale > 1e-15 else bits) >> 16
 
 
-cdef void pack_int8(float* x, isize depth, char* strip, isize output) noexcept nogil:
+cdef inline uint16_t quantize_group(Format format, float* x, isize count, char* out) noexcept nogil:
+    return quantize_nibbles(x, count, out) if format == INT4 else quantize_weights(x, count, out)
+
+
+cdef void pack_rotated(Format format, float* x, isize depth, char* strip, isize output) noexcept nogil:
     """Destroys x."""
     cdef uint16_t* scales = <uint16_t*>strip + output
     cdef isize group, last = depth // GROUP
     for group in range(last):
-        scales[group * STRIP] = quantize_weights(x + group * GROUP, GROUP, <char*>x + group * GROUP)
+        scales[group * STRIP] = quantize_group(format, x + group * GROUP, GROUP, <char*>x + group * GROUP)
     if depth % GROUP:
-        scales[last * STRIP] = quantize_weights(x + last * GROUP, DEPTH_UNIT, <char*>x + last * GROUP)
-    scatter(<char*>x, depth // 4, strip + scales_bytes(depth), output, 0x80808080u)
+        scales[last * STRIP] = quantize_group(format, x + last * GROUP, DEPTH_UNIT, <char*>x + last * GROUP)
+    if format == INT4:
+        scatter_nibbles(<char*>x, depth, strip + scales_bytes(depth), output)
+    else:
+        scatter(<char*>x, depth // 4, strip + scales_bytes(depth), output, 0x80808080u)
 
 
 DEPTH_COLUMNS = DEPTH_UNIT

@@ -14,11 +14,14 @@ cpdef enum Format:
     FP16
     BF16
     INT8
+    INT4  # INT8 with sixteen levels
+    W8A16  # INT8's weights, for activations that are rotated but not rounded
+    TRAINED4  # a checkpoint's own 4-bit codes: unrotated, with a scale for each run, as its activations have
+    TRAINED8  # the same, unpacked to bytes
 
 cdef enum:
     GROUP = 128
     DEPTH_UNIT = 64  # contracted widths are padded with zeros to this
-    GROUP_BYTES = GROUP + 4 + 4 * OFFSET_WORDS  # of activations: bytes, scale, dot offsets
     GROUP_VECTORS = GROUP // LANES
     RUN = 32
     RUN_VECTORS = RUN // LANES
@@ -46,7 +49,21 @@ set_rotation()
 
 
 cdef inline isize element_bytes(Format format) noexcept nogil:
-    return 4 if format == FP32 else 1 if format == INT8 else 2
+    return 4 if format == FP32 else 1 if format >= INT8 else 2
+
+
+cdef inline bint in_nibbles(Format format) noexcept nogil:
+    return format == INT4 or format == TRAINED4
+
+
+cdef inline isize span_of(Format format) noexcept nogil:
+    """The columns under one scale."""
+    return <isize>RUN if format >= TRAINED4 else <isize>GROUP
+
+
+cdef inline isize span_bytes(isize span) noexcept nogil:
+    """Of rounded activations: bytes, scale, dot offsets."""
+    return span + 4 + 4 * OFFSET_WORDS
 
 
 cdef void widen(Format format, const char* source, float* out, isize count, float factor) noexcept nogil:
@@ -164,11 +181,10 @@ cdef inline vf half_scales(const float* run) noexcept nogil:
     return v_max(peak, v_sqrt(half_products(run, run)) * v_splat(<float>1 / (ACTIVATION_NORM - NORM_ROUNDING)))
 
 
-cdef inline float round_halves(const float* x, isize count, char* out) noexcept nogil:
+cdef inline float round_halves(const float* x, isize count, char* out, uint32_t* words) noexcept nogil:
     cdef vf[GROUP_RUNS] scales
     cdef vf largest = v_splat(0)
     cdef vi multipliers, sums
-    cdef uint32_t* words = <uint32_t*>(out + GROUP + 4)
     cdef isize run
     for run in range(count // RUN):
         scales[run] = half_scales(x + run * RUN) + v_splat(1e-20)
@@ -182,41 +198,58 @@ cdef inline float round_halves(const float* x, isize count, char* out) noexcept 
     return scale
 
 
-cdef inline void quantize_group(float* x, isize count, char* out) noexcept nogil:
+cdef inline void round_span(const float* x, isize count, isize span, char* out) noexcept nogil:
     """Writes the bytes, their scale, and offsets that cancel what the weights' +128 adds to a sum."""
     cdef float scale
     cdef vi sums
-    rotate(x, count)
     if NARROW_DOT:
-        scale = round_halves(x, count, out)
+        scale = round_halves(x, count, out, <uint32_t*>(out + span + 4))
     else:
         scale = peak_scale(x, count)
         sums = round_to_bytes(x, count, v_splat(scale), out)
         if OFFSET_WORDS:
-            (<int32_t*>(out + GROUP + 4))[0] = <int32_t>(-128 * v_sum(v_from_int(sums)))
-    (<float*>(out + GROUP))[0] = scale
+            (<int32_t*>(out + span + 4))[0] = <int32_t>(-128 * v_sum(v_from_int(sums)))
+    (<float*>(out + span))[0] = scale
+
+
+cpdef inline Format encoding_for(Format weights) noexcept nogil:
+    """One format for all those that take the same activations."""
+    return INT8 if weights == INT4 else TRAINED4 if weights == TRAINED8 else weights
 
 
 cdef inline Format operand_format(Format weights) noexcept nogil:
-    """The format of the activations that multiply such weights."""
-    return weights if weights == INT8 or (weights == BF16 and BF16_DOT) else FP32
+    """The type of the activations that multiply such weights."""
+    if weights >= INT8 and weights != W8A16:
+        return INT8
+    return BF16 if weights == BF16 and BF16_DOT else FP32
 
 
 cpdef inline isize encoded_bytes(Format weights, isize width) noexcept nogil:
     """The size of a row of activations, encoded for such weights."""
-    if weights == INT8:
-        return ceil_div(width, GROUP) * GROUP_BYTES
+    if operand_format(weights) == INT8:
+        return ceil_div(round_up(width, DEPTH_UNIT), span_of(weights)) * span_bytes(span_of(weights))
     return round_up(width, DEPTH_UNIT) * element_bytes(operand_format(weights))
+
+
+cdef inline void encode_group(Format weights, float* x, isize count, char* out) noexcept nogil:
+    rotate(x, count)
+    if weights == W8A16:
+        memcpy(out, x, count * sizeof(float))
+    else:
+        round_span(x, count, GROUP, out)
 
 
 cdef void encode(Format weights, float* x, isize width, char* out) noexcept nogil:
     """Encode x[:width] for such weights. Destroys x, which has room for the padding."""
-    cdef isize k, depth = round_up(width, DEPTH_UNIT)
+    cdef isize k, depth = round_up(width, DEPTH_UNIT), whole = depth // GROUP * GROUP
     fill(x, width, depth, 0)
-    if weights != INT8:
+    if weights < INT8:
         narrow(operand_format(weights), x, out, depth)
-        return
-    for k in range(depth // GROUP):
-        quantize_group(x + k * GROUP, GROUP, out + k * GROUP_BYTES)
-    if depth % GROUP:
-        quantize_group(x + depth // GROUP * GROUP, DEPTH_UNIT, out + depth // GROUP * GROUP_BYTES)
+    elif span_of(weights) == RUN:
+        for k in range(depth // RUN):
+            round_span(x + k * RUN, RUN, RUN, out + k * span_bytes(RUN))
+    else:
+        for k from 0 <= k < whole by GROUP:
+            encode_group(weights, x + k, GROUP, out + encoded_bytes(weights, k))
+        if whole < depth:
+            encode_group(weights, x + whole, DEPTH_UNIT, out + encoded_bytes(weights, whole))

@@ -10,10 +10,13 @@ cdef struct Embed:
 cdef void run_embed(const void* arguments, Thread* t) noexcept nogil:
     cdef const Embed* op = <Embed*>arguments
     cdef isize row
+    cdef const char* held
+    cdef float scale = 1
     for row in range(first_of(t, t.rows.count), stop_of(t, t.rows.count)):
-        widen(
-            op.format, at(&op.table, t.rows.row[row].token, 0), floats_at(&op.out, row, 0), op.out.width, op.factor
-        )
+        held = at(&op.table, t.rows.row[row].token, 0)
+        if op.format == INT8:  # a row ends with its scale
+            memcpy(&scale, held + op.out.width, sizeof(float))
+        widen(op.format, held, floats_at(&op.out, row, 0), op.out.width, op.factor * scale)
 
 
 cdef float inverse_rms(const float* x, isize width, float epsilon) noexcept nogil:
@@ -66,7 +69,7 @@ cdef void run_encode(const void* arguments, Thread* t) noexcept nogil:
             count = min(op.x.width - k, <isize>GROUP)
             if row + 1 < t.rows.count:
                 expect(floats_at(&op.x, row + 1, head) + k, count * sizeof(float), False)
-                expect(at(&op.out, row + 1, head) + encoded_bytes(op.out_format, k), GROUP_BYTES, True)
+                expect(at(&op.out, row + 1, head) + encoded_bytes(op.out_format, k), span_bytes(GROUP), True)
             if op.gain:
                 apply_gain(x + k, <float*>op.gain + k, factor, y, count)
             else:

@@ -21,7 +21,7 @@ cdef struct Tile:
     const char* x[TILE_ROWS]  # encoded rows
     const char* strips
     isize strip_bytes
-    isize depth  # a multiple of 64 for INT8, else of 2
+    isize depth  # a multiple of 64 for integers, else of 2
     float* out  # [rows][out_stride]
     isize out_stride
     bint accumulate  # go on from the sums in `out`; floats only
@@ -36,7 +36,7 @@ cdef inline isize strips_at_once(isize rows) noexcept nogil:
 cdef inline bint reads_directly(Format format, isize rows) noexcept nogil:
     """Whether one tile takes these rows through several strips. If so it reads memory in enough streams,
     and does best by fetching just ahead of itself."""
-    return format == INT8 and rows <= TILE_ROWS and strips_at_once(rows) > 1
+    return format >= INT8 and rows <= TILE_ROWS and strips_at_once(rows) > 1
 
 
 cdef inline const char* fetch(const char* line, const Ahead* ahead) noexcept nogil:
@@ -50,7 +50,9 @@ cdef inline const char* lane_group(const char* words, isize stride_bytes, isize 
     return words + vector // STRIP_VECTORS * stride_bytes + vector % STRIP_VECTORS * LANES * 4
 
 
-cdef inline void int8_tile(Tile* tile, const char* w, float* out, isize rows, isize vectors) noexcept nogil:
+cdef inline void integer_tile(
+    Format format, Tile* tile, const char* w, float* out, isize rows, isize vectors
+) noexcept nogil:
     cdef vi[TILE_ROWS][MOST_VECTORS] total, part
     cdef vi[MOST_VECTORS] weights
     cdef vi x
@@ -59,41 +61,75 @@ cdef inline void int8_tile(Tile* tile, const char* w, float* out, isize rows, is
     cdef vf scale
     cdef const char* scales = w
     cdef const char* line = tile.ahead.next
-    w += scales_bytes(tile.depth)
-    cdef isize r, v, k, run, word, group = 0
+    cdef const char* words
+    cdef vi table = dot_weights(nibble_bytes(format))
+    w += header_bytes(format, tile.depth)
+    cdef isize r, v, k, run, word, group = 0, span = span_of(format), per_line = 2 if in_nibbles(format) else 1
     cdef isize stride = tile.strip_bytes
     for r in range(rows):
         row[r] = tile.x[r]
         for v in range(vectors):
             sums[r][v] = v_splat(0)
-    for k from 0 <= k < tile.depth by GROUP:
+    for k from 0 <= k < tile.depth by span:
         for r in range(rows):
             for v in range(vectors):
-                total[r][v] = dot_start(row[r] + group + GROUP + 4)
-        for run in range(min(tile.depth - k, <isize>GROUP) // RUN):
+                total[r][v] = dot_start(row[r] + group + span + 4)
+        for run in range(min(tile.depth - k, span) // RUN if span > RUN else 1):
             line = fetch(line, &tile.ahead)
             for r in range(rows):
                 for v in range(vectors):
-                    part[r][v] = dot_open(total[r][v], row[r] + group + GROUP + 4, run)
+                    part[r][v] = dot_open(total[r][v], row[r] + group + span + 4, run)
             for word in range(RUN // 4):
                 for v in range(vectors):
-                    weights[v] = dot_weights(lane_group(w + word * 64, stride, v))
-                for v in range(vectors // STRIP_VECTORS if reads_directly(INT8, rows) else 0):
-                    prefetch_near(w + word * 64 + v * stride + NEAR_BYTES)
+                    words = lane_group(w + word // per_line * 64, stride, v)
+                    weights[v] = look_up(table, words, word % 2) if in_nibbles(format) else dot_weights(words)
+                for v in range(vectors // STRIP_VECTORS if reads_directly(format, rows) and word % per_line == 0 else 0):
+                    prefetch_near(w + word // per_line * 64 + v * stride + NEAR_BYTES)
                 for r in range(rows):
                     x = v_bits(v_broadcast(row[r] + group + run * RUN + word * 4))
                     for v in range(vectors // STRIP_VECTORS):
                         dot_strip(&part[r][v * STRIP_VECTORS], &weights[v * STRIP_VECTORS], x)
             for r in range(rows):
                 for v in range(vectors):
-                    total[r][v] = dot_close(total[r][v], part[r][v], row[r] + group + GROUP + 4, run)
-            w += RUN * STRIP
+                    total[r][v] = dot_close(total[r][v], part[r][v], row[r] + group + span + 4, run)
+            w += RUN * STRIP // per_line
         for v in range(vectors):
             scale = v_widen(BF16, scales + v // STRIP_VECTORS * stride + v % STRIP_VECTORS * LANES * 2)
             for r in range(rows):
-                sums[r][v] = v_fma(v_from_int(total[r][v]) * scale, v_broadcast(row[r] + group + GROUP), sums[r][v])
+                sums[r][v] = v_fma(v_from_int(total[r][v]) * scale, v_broadcast(row[r] + group + span), sums[r][v])
         scales += STRIP * 2
-        group += GROUP_BYTES
+        group += span_bytes(span)
+    for r in range(rows):
+        for v in range(vectors):
+            v_store(out + r * tile.out_stride + v * LANES, sums[r][v])
+    tile.ahead.next = line
+
+
+cdef inline void w8a16_tile(Tile* tile, const char* w, float* out, isize rows, isize vectors) noexcept nogil:
+    cdef vf[TILE_ROWS][MOST_VECTORS] sums
+    cdef vf[MOST_VECTORS] scales
+    cdef vf weight
+    cdef const char* line = tile.ahead.next
+    cdef const char* words = w + scales_bytes(tile.depth)
+    cdef isize r, v, k, column, member, stride = tile.strip_bytes
+    for r in range(rows):
+        for v in range(vectors):
+            sums[r][v] = v_splat(0)
+    for k from 0 <= k < tile.depth by RUN:
+        line = fetch(line, &tile.ahead)
+        for v in range(vectors):
+            scales[v] = v_widen(BF16, w + v // STRIP_VECTORS * stride + (k // GROUP * STRIP + v % STRIP_VECTORS * LANES) * 2)
+        column = k
+        while column < k + RUN:
+            for v in range(vectors // STRIP_VECTORS if reads_directly(W8A16, rows) else 0):
+                prefetch_near(words + v * stride + NEAR_BYTES)
+            for member in range(4):
+                for v in range(vectors):
+                    weight = scaled_byte(lane_group(words, stride, v), member, scales[v])
+                    for r in range(rows):
+                        sums[r][v] = v_add_product(sums[r][v], weight, v_broadcast(tile.x[r] + 4 * (column + member)))
+            words += 64
+            column += 4
     for r in range(rows):
         for v in range(vectors):
             v_store(out + r * tile.out_stride + v * LANES, sums[r][v])
@@ -147,8 +183,10 @@ cdef inline void float_tile(
 
 cdef inline void one_tile(Format format, Tile* tile, isize rows, isize strip, isize strips) noexcept nogil:
     cdef const char* w = tile.strips + strip * tile.strip_bytes
-    if format == INT8:
-        int8_tile(tile, w, tile.out + strip * STRIP, rows, strips * STRIP_VECTORS)
+    if format == W8A16:
+        w8a16_tile(tile, w, tile.out + strip * STRIP, rows, strips * STRIP_VECTORS)
+    elif format >= INT8:
+        integer_tile(format, tile, w, tile.out + strip * STRIP, rows, strips * STRIP_VECTORS)
     else:
         float_tile(format, tile, w, tile.out + strip * STRIP, rows, strips * STRIP_VECTORS)
 
@@ -195,15 +233,34 @@ cdef void multiply_int8(Tile* tile, isize rows, isize strips) noexcept nogil:
     sweep_rows(INT8, tile, rows, strips)
 
 
+cdef void multiply_int4(Tile* tile, isize rows, isize strips) noexcept nogil:
+    sweep_rows(INT4, tile, rows, strips)
+
+
+cdef void multiply_w8a16(Tile* tile, isize rows, isize strips) noexcept nogil:
+    sweep_rows(W8A16, tile, rows, strips)
+
+
+cdef void multiply_trained4(Tile* tile, isize rows, isize strips) noexcept nogil:
+    sweep_rows(TRAINED4, tile, rows, strips)
+
+
+cdef void multiply_trained8(Tile* tile, isize rows, isize strips) noexcept nogil:
+    sweep_rows(TRAINED8, tile, rows, strips)
+
+
 # MULTIPLY[format](tile, rows, strips) writes tile.out[:rows, :16 * strips], for 1 to TILE_ROWS rows.
 ctypedef void (*Multiply)(Tile* tile, isize rows, isize strips) noexcept nogil
-cdef Multiply[4] MULTIPLY = [multiply_fp32, multiply_fp16, multiply_bf16, multiply_int8]
+cdef Multiply[8] MULTIPLY = [
+    multiply_fp32, multiply_fp16, multiply_bf16, multiply_int8,
+    multiply_int4, multiply_w8a16, multiply_trained4, multiply_trained8,
+]
 
 
 cdef inline isize turns_of(Format format, isize rows, isize strips, isize depth) noexcept nogil:
     """How often one multiplication of this shape prefetches."""
     cdef isize wide = strips_at_once(rows)
-    return (strips // wide + strips % wide) * (depth // (RUN if format == INT8 else 2))
+    return (strips // wide + strips % wide) * (depth // (RUN if format >= INT8 else 2))
 
 
 cdef inline void fetch_nothing(Ahead* ahead) noexcept nogil:

@@ -33,6 +33,7 @@ cdef extern from "vector.h" nogil:
     vf v_sqrt(vf v)  # only where NARROW_DOT
     vf v_swap(vf v, int distance)  # lane i takes lane i ^ distance, a constant power of two
     vf v_zero_below(vf x, vf floor, vf v)  # 0 where x < floor, else v
+    vi v_look_up(vi table, vi indexes)  # by byte, from 0 to 15; every 16 bytes of the table are the same
     vf v_dot_bf16(vf total, vi a, vi b)  # only where BF16_DOT
 
     # The exact sum over one group of activations and weights stored as w + 128 is:

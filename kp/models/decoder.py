@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from kp.checkpoint.config import Config
+from kp.checkpoint.formats import declared_4_bit
 from kp.models.attention import Attention
 from kp.models.checks import only, require
 from kp.models.feedforward import MLP, MoE
@@ -42,6 +43,8 @@ class Decoder:
         require(config, count <= MOST_LAYERS, f"num_hidden_layers is above {MOST_LAYERS}")
         self._weights, self._hidden, self._layer = weights, hidden, layer
         self.layers = [self.layer(index) for index in range(count)]
+        self._dense = not any(isinstance(mlp, MoE) for _, mlp, _ in self.layers)
+        self._trained = declared_4_bit(config.values)
 
     def layer(self, index: int) -> tuple[Attention, MLP | MoE, list[Block]]:
         """A layer's parts, and the gains of the norms before them. It may lie past the main step's."""
@@ -51,7 +54,7 @@ class Decoder:
 
     def emit(self, p: Program) -> Program:
         """Write the main step."""
-        factor = self.multipliers.residual
+        factor, p.trained = self.multipliers.residual, self._trained or p.trained
         residual = p.embed(self.embedding, self.multipliers.embedding)
         for index, (attention, mlp, gains) in enumerate(self.layers):
             stored = attention.store(p, p.norm(residual, gains[0], self.epsilon))
@@ -66,7 +69,13 @@ class Decoder:
             p.reduce(total, residual)
 
             total = p.partial(residual)
-            mlp.add(p, p.norm(residual, gains[1], self.epsilon), total, factor)
+            mlp.add(
+                p,
+                p.norm(residual, gains[1], self.epsilon),
+                total,
+                factor,
+                bulk=isinstance(mlp, MoE) or self._dense,
+            )
             p.reduce(total, residual)
         x = p.norm(residual, self.final_gain, self.epsilon)
         p.sample(p.host_linear("head", x, [self.head], self.multipliers.logits))

@@ -19,12 +19,13 @@ class MLP(NamedTuple):
         gate, up = (weights.weight(name, width, hidden) for name in ("gate_proj", "up_proj"))
         return cls(gate, up, weights.weight("down_proj", hidden, width))
 
-    def add(self, p: Program, x: Tensor, total: Tensor, factor: float) -> None:
-        mlp = self.sliced(p, factor)
+    def add(self, p: Program, x: Tensor, total: Tensor, factor: float, bulk: bool) -> None:
+        """`bulk` is as for Program.format_of."""
+        mlp = self.sliced(p, factor, bulk)
         mlp.down(mlp.up(x), total)
 
-    def sliced(self, p: Program, factor: float) -> "Sliced":
-        return Sliced(p, "mlp", lambda _: self, [p.shard.share(len(self.gate.rows))], factor)
+    def sliced(self, p: Program, factor: float, bulk: bool) -> "Sliced":
+        return Sliced(p, "mlp", lambda _: self, [p.shard.share(len(self.gate.rows))], factor, bulk)
 
 
 @dataclass(frozen=True)
@@ -35,12 +36,12 @@ class MoE:
     expert: Callable[[int], MLP]
     shared: MLP | None = None
 
-    def add(self, p: Program, x: Tensor, total: Tensor, factor: float) -> None:
+    def add(self, p: Program, x: Tensor, total: Tensor, factor: float, bulk: bool) -> None:
         logits = p.host_linear("router", x, [self.router], format="fp32")
-        shared = self.shared.sliced(p, factor) if self.shared else None
+        shared = self.shared.sliced(p, factor, bulk=False) if self.shared else None
         copies = p.shard.copies(self.router.tensor, logits.width)
         slices = p.shard.slices(copies, self.width)
-        experts = Sliced(p, "experts", lambda index: self.expert(copies[index].expert), slices, factor)
+        experts = Sliced(p, "experts", lambda index: self.expert(copies[index].expert), slices, factor, bulk)
         if p.shard.spread.hosts == 1:
             if shared:  # here, it fills the wait for the other workers' logits
                 shared.down(shared.up(x), total)
@@ -49,7 +50,9 @@ class MoE:
             return
 
         # The shared expert and the early visitors go up while rows travel out, and down while sums return.
-        visits = Visits(p, x, p.route(logits, self.routing, self.router.tensor), copies, self.width)
+        visits = Visits(
+            p, x, p.route(logits, self.routing, self.router.tensor), copies, self.width, experts.format
+        )
         hidden = shared.up(x) if shared else x
         early = experts.up(visits.x, visits.choices, Only.EARLY)
         visits.arrive()
@@ -65,7 +68,13 @@ class Sliced:
     """Some MLPs, each over this worker's slice of its intermediate width."""
 
     def __init__(
-        self, p: Program, label: str, mlp: Callable[[int], MLP], slices: Sequence[range], factor: float
+        self,
+        p: Program,
+        label: str,
+        mlp: Callable[[int], MLP],
+        slices: Sequence[range],
+        factor: float,
+        bulk: bool,
     ) -> None:
         def gate_or_up(index: int) -> list[Block]:
             part = slices[index // 2]
@@ -76,8 +85,9 @@ class Sliced:
 
         self._p, self._label, self._factor = p, label, factor
         hidden = len(mlp(0).down.rows)
-        self._up = Weight(p.format, [(len(part), hidden) for part in slices for _ in range(2)], gate_or_up)
-        self._down = Weight(p.format, [(hidden, len(part)) for part in slices], down)
+        self.format = p.format_of(mlp(0)[:2], bulk)
+        self._up = Weight(self.format, [(len(part), hidden) for part in slices for _ in range(2)], gate_or_up)
+        self._down = Weight(p.format_of(mlp(0)[2:], bulk), [(hidden, len(part)) for part in slices], down)
 
     def up(self, x: Tensor, choices: Tensor | None = None, only: Only = Only.ALL) -> Tensor:
         return self._p.gated(f"{self._label} up", x, self._up, choices, only)

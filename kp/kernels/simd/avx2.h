@@ -15,6 +15,7 @@ KP_INLINE vf v_fma(vf a, vf b, vf c) { return _mm256_fmadd_ps(a, b, c); }
 KP_INLINE vf v_max(vf a, vf b) { return _mm256_max_ps(a, b); }
 KP_INLINE vf v_sqrt(vf v) { return _mm256_sqrt_ps(v); }
 KP_INLINE vi v_round(vf v) { return (vi)_mm256_cvtps_epi32(v); }
+KP_INLINE vi v_look_up(vi table, vi i) { return (vi)_mm256_shuffle_epi8((__m256i)table, (__m256i)i); }
 KP_INLINE vi v_load_u16(const void *p) { return (vi)_mm256_cvtepu16_epi32(_mm_loadu_si128(p)); }
 KP_INLINE vi v_load_i8(const void *p) { return (vi)_mm256_cvtepi8_epi32(_mm_loadl_epi64(p)); }
 

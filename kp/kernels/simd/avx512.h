@@ -12,6 +12,7 @@ KP_VECTOR_TYPES
 KP_INLINE vf v_fma(vf a, vf b, vf c) { return _mm512_fmadd_ps(a, b, c); }
 KP_INLINE vf v_max(vf a, vf b) { return _mm512_max_ps(a, b); }
 KP_INLINE vi v_round(vf v) { return (vi)_mm512_cvtps_epi32(v); }
+KP_INLINE vi v_look_up(vi table, vi i) { return (vi)_mm512_shuffle_epi8((__m512i)table, (__m512i)i); }
 KP_INLINE vi v_load_u16(const void *p) { return (vi)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
 KP_INLINE vi v_load_i8(const void *p) { return (vi)_mm512_cvtepi8_epi32(_mm_loadu_si128(p)); }
 KP_INLINE vf v_from_f16(vi v) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((__m512i)v)); }

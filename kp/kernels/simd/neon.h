@@ -14,6 +14,7 @@ KP_INLINE vf v_fma(vf a, vf b, vf c) { return vfmaq_f32(c, a, b); }
 KP_INLINE vf v_add_product(vf sum, vf a, vf b) { return v_fma(a, b, sum); }
 KP_INLINE vf v_max(vf a, vf b) { return vmaxq_f32(a, b); }
 KP_INLINE vi v_round(vf v) { return vcvtnq_s32_f32(v); }
+KP_INLINE vi v_look_up(vi table, vi i) { return (vi)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)i); }
 KP_INLINE vi v_load_u16(const void *p) { return (vi)vmovl_u16(vreinterpret_u16_u8(vld1_u8(p))); }
 KP_INLINE vf v_from_f16(vi v) { return vcvt_f32_f16(vreinterpret_f16_u16(vmovn_u32((uint32x4_t)v))); }
 KP_INLINE vf v_swap(vf v, int distance) { return distance == 1 ? vrev64q_f32(v) : vextq_f32(v, v, 2); }

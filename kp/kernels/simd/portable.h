@@ -32,6 +32,13 @@ KP_INLINE vi v_load_i8(const void *p) {
     return (vi){b[0], b[1], b[2], b[3]};
 }
 
+static __attribute__((noinline, const)) vi v_look_up(vi table, vi indexes) {
+    typedef uint8_t vb __attribute__((vector_size(16)));
+    vb found;
+    for (int i = 0; i < 16; i++) found[i] = ((vb)table)[((vb)indexes)[i]];
+    return (vi)found;
+}
+
 KP_INLINE void v_store_run(void *p, const vi *v) {
     for (int i = 0; i < 32; i++) ((int8_t *)p)[i] = (int8_t)v[i / LANES][i % LANES];
 }
