@@ -19,7 +19,7 @@ Floats = NDArray[np.float64]
 
 
 def balance(pairs: NDArray[np.int64], groups: int, holders: Sequence[Holder], most_copies: int) -> Copies:
-    """pairs[i, j] counts the rows that chose both experts. Copies help most on other texts than the recorded."""
+    """pairs[i, j] counts the rows that chose both experts."""
     load = pairs.diagonal().astype(np.float64) + 1  # an expert that was never seen still takes room
     rows = load.sum() ** 2 / (
         pairs.sum() + len(load)

@@ -72,7 +72,9 @@ def test_every_library_option_is_a_flag() -> None:
     assert {
         name: flag.default for name, flag in inspect.signature(ModelOptions).parameters.items()
     } == defaults
-    assert {*vars(SamplingOptions()), "logprobs", "prompt_logprobs"} == {field.name for field in fields(kp.SamplingParams)}
+    assert {*vars(SamplingOptions()), "logprobs", "prompt_logprobs"} == {
+        field.name for field in fields(kp.SamplingParams)
+    }
     assert SamplingOptions().params() == kp.SamplingParams()
     assert SamplingOptions(logit_bias=["7=-1.5", "9=2"]).params().logit_bias == {7: -1.5, 9: 2.0}
 

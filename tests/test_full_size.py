@@ -8,6 +8,7 @@ import math
 import resource
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +17,8 @@ import pytest
 from kp.checkpoint.config import Config
 from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.load import check_tensors
-from kp.engine.blueprint import Blueprint, Options
+from kp.engine.blueprint import Options
+from kp.engine.spreading import Machine, first_fit
 from kp.numa.topology import Topology
 
 V3 = {
@@ -106,11 +108,11 @@ def write_stand_in(folder):
 
 
 def open_and_plan(folder):
-    """What a host does before its workers load."""
+    """What one of 16 hosts does before its workers load."""
     started = time.perf_counter()
     topology = Topology.described(16, 38, 64 << 30)
-    blueprint = Blueprint(Config.load(folder), Options(), topology, topology.seats())
-    blueprint.check_memory()
+    config, machine = Config.load(folder), Machine(topology, topology.seats())
+    blueprint = first_fit(config, Options(), [machine] * 16, partial(machine.fit, config, Options(), 0))
     checkpoint = Checkpoint(folder)
     check_tensors(checkpoint, blueprint.whole)
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
@@ -139,7 +141,8 @@ def test_all_of_v3_is_indexed_checked_and_planned_in_a_gigabyte(stand_in, python
 
     assert report["tensors"] == 91_991 and report["peak_bytes"] < 10**9
     assert len(report["weights_bytes"]) == 16
-    assert 671e9 < sum(report["weights_bytes"]) < 1.05 * 671e9  # a byte a weight, and the scales
+    held = 671e9 - 58 * 240 * 3 * 7168 * 2048  # all but the other hosts' experts
+    assert held < sum(report["weights_bytes"]) < 1.05 * held  # a byte a weight, and the scales
 
 
 def test_codes_and_scales_are_read_from_past_four_gib(stand_in):

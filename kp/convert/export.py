@@ -6,11 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-import numpy as np
-
-from kp import isa
 from kp.checkpoint.files import INDEX
-from kp.checkpoint.formats import DTYPES
 from kp.checkpoint.tensors import Checkpoint
 from kp.convert.writer import Entry, Item, Output, Write, document, verbatim
 from kp.cpu.load import pieces

@@ -103,7 +103,7 @@ def step_seconds(blueprint: Blueprint, limits: Limits, load: Load, link: Link | 
     layout, value_seconds = blueprint.layouts[0], OTHER_OPS_PER_VALUE * sum(threads) / limits.float_ops
     for op, meets in zip(layout.ops, layout.meets, strict=True):
         seconds += MEETING_SECONDS if meets and len(threads) > 1 else BARRIER_SECONDS
-        if op.kind not in ("matmul", "attend", "post", "wait", "reply"):
+        if op.kind not in ("matmul", "attend", "select", "post", "wait", "reply"):
             # Unless an op is the host's, every worker repeats it. A thread takes whole rows.
             rows = -(-load.own.rows(op) // (sum(threads) if op.host_wide else min(threads)))
             seconds += rows * _row_values(op) * value_seconds

@@ -33,10 +33,10 @@ cdef inline const char* nibble_bytes(Format format) noexcept nogil:
 cdef inline vf nearest_level(vf size, bint as_index) noexcept nogil:
     cdef vf level = v_splat(0 if as_index else LEVELS[0])
     cdef isize i
+    cdef float rise
     for i in range(1, 8):
-        level = level + v_zero_below(
-            size, v_splat((LEVELS[i - 1] + LEVELS[i]) * <float>0.5), v_splat(1 if as_index else LEVELS[i] - LEVELS[i - 1])
-        )
+        rise = LEVELS[i] - LEVELS[i - 1]
+        level = level + v_zero_below(size, v_splat(LEVELS[i] - rise / 2), v_splat(1 if as_index else rise))
     return level
 
 

@@ -90,7 +90,7 @@ def copy_rows(Format format, uintptr_t address, isize first, uintptr_t source, i
     cdef isize k, done = 0, row = rows.start, step = rows.step, count = len(rows), column = columns.start
     cdef isize depth = round_up(len(columns), DEPTH_UNIT), source_depth = round_up(source_width, DEPTH_UNIT)
     cdef isize groups = scale_groups(format, depth), words = depth_words(format, depth)
-    cdef isize scales_at = 2 * STRIP * scale_groups(format, column)
+    cdef isize scales_from = 2 * STRIP * scale_groups(format, column)
     cdef isize words_at = header_bytes(format, source_depth) + 64 * depth_words(format, column)
     cdef isize output, lane, taken
     cdef const char* held
@@ -103,11 +103,11 @@ def copy_rows(Format format, uintptr_t address, isize first, uintptr_t source, i
             body, output = strip + header_bytes(format, depth), (first + done) % STRIP
             taken = STRIP if step == 1 and lane == output == 0 and count - done >= STRIP else 1
             if taken == STRIP:
-                memcpy(strip, held + scales_at, 2 * STRIP * groups)
+                memcpy(strip, held + scales_from, 2 * STRIP * groups)
                 memcpy(body, held + words_at, 64 * words)
             else:
                 for k in range(groups):
-                    memcpy(strip + 2 * (k * STRIP + output), held + scales_at + 2 * (k * STRIP + lane), 2)
+                    memcpy(strip + 2 * (k * STRIP + output), held + scales_from + 2 * (k * STRIP + lane), 2)
                 for k in range(words):
                     memcpy(body + 4 * (k * STRIP + output), held + words_at + 4 * (k * STRIP + lane), 4)
             done, row = done + taken, row + taken * step

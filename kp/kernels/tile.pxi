@@ -50,6 +50,10 @@ cdef inline const char* lane_group(const char* words, isize stride_bytes, isize 
     return words + vector // STRIP_VECTORS * stride_bytes + vector % STRIP_VECTORS * LANES * 4
 
 
+cdef inline vf scales_at(const char* group, isize stride_bytes, isize vector) noexcept nogil:
+    return v_widen(BF16, group + vector // STRIP_VECTORS * stride_bytes + vector % STRIP_VECTORS * LANES * 2)
+
+
 cdef inline void integer_tile(
     Format format, Tile* tile, const char* w, float* out, isize rows, isize vectors
 ) noexcept nogil:
@@ -83,8 +87,9 @@ cdef inline void integer_tile(
                 for v in range(vectors):
                     words = lane_group(w + word // per_line * 64, stride, v)
                     weights[v] = look_up(table, words, word % 2) if in_nibbles(format) else dot_weights(words)
-                for v in range(vectors // STRIP_VECTORS if reads_directly(format, rows) and word % per_line == 0 else 0):
-                    prefetch_near(w + word // per_line * 64 + v * stride + NEAR_BYTES)
+                if reads_directly(format, rows) and word % per_line == 0:
+                    for v in range(vectors // STRIP_VECTORS):
+                        prefetch_near(w + word // per_line * 64 + v * stride + NEAR_BYTES)
                 for r in range(rows):
                     x = v_bits(v_broadcast(row[r] + group + run * RUN + word * 4))
                     for v in range(vectors // STRIP_VECTORS):
@@ -94,7 +99,7 @@ cdef inline void integer_tile(
                     total[r][v] = dot_close(total[r][v], part[r][v], row[r] + group + span + 4, run)
             w += RUN * STRIP // per_line
         for v in range(vectors):
-            scale = v_widen(BF16, scales + v // STRIP_VECTORS * stride + v % STRIP_VECTORS * LANES * 2)
+            scale = scales_at(scales, stride, v)
             for r in range(rows):
                 sums[r][v] = v_fma(v_from_int(total[r][v]) * scale, v_broadcast(row[r] + group + span), sums[r][v])
         scales += STRIP * 2
@@ -118,7 +123,7 @@ cdef inline void w8a16_tile(Tile* tile, const char* w, float* out, isize rows, i
     for k from 0 <= k < tile.depth by RUN:
         line = fetch(line, &tile.ahead)
         for v in range(vectors):
-            scales[v] = v_widen(BF16, w + v // STRIP_VECTORS * stride + (k // GROUP * STRIP + v % STRIP_VECTORS * LANES) * 2)
+            scales[v] = scales_at(w + k // GROUP * STRIP * 2, stride, v)
         column = k
         while column < k + RUN:
             for v in range(vectors // STRIP_VECTORS if reads_directly(W8A16, rows) else 0):

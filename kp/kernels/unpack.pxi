@@ -26,8 +26,8 @@ cdef void unpack_strip(Format format, const char* strip, isize depth, char* out)
             for v in range(STRIP_VECTORS):
                 scale = v_widen(BF16, strip + (4 * word // GROUP * STRIP + v * LANES) * 2)
                 for member in range(4):
-                    v_store(out + (4 * word + member) * 64 + v * 4 * LANES, scaled_byte(w + v * 4 * LANES, member, scale))
-            w += 64
+                    v_store(out + member * 64 + v * 4 * LANES, scaled_byte(w + v * 4 * LANES, member, scale))
+            w, out = w + 64, out + 4 * 64
         return
     memcpy(out, strip, w - strip)
     out += w - strip
