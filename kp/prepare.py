@@ -42,7 +42,9 @@ class Preparer:
 
     def raw(self, prompts: Sequence[Prompt], params: SamplingParams | None) -> list[Request]:
         """What continues a raw prompt is never parsed."""
-        params, syntax = self._complete(params), Syntax()
+        params, syntax = self._complete(params), Syntax(verbatim=True)
+        if params.thinking_token_budget:
+            raise KpError("thinking_token_budget needs the chat template; give messages, or leave it out.")
         names = [f"prompt {index}" for index in range(len(prompts))] if len(prompts) != 1 else ["the prompt"]
         ids = [self.tokens(*named, room=params.max_tokens != 0) for named in zip(prompts, names, strict=True)]
         grammar = self._grammar(syntax, params)

@@ -8,6 +8,7 @@ from kp.engine.sequence import Generation
 from kp.errors import KpError
 from kp.prepare import Preparer
 from kp.request import Completion, FinishReason, Piece, Request
+from kp.text.budget import Budget
 from kp.text.parser import Parser, join_deltas
 from kp.text.stream import TextStream
 from kp.text.tokenizer import Tokenizer
@@ -33,15 +34,21 @@ class Reply:
         )
         self._text = model.tokenizer and _text_stream(model.tokenizer, request)
         self._parser = Parser(request.syntax, params.stop_strings)
-        self._grammar = grammar = request.grammar and request.grammar.copy()
+        self._grammar = request.grammar and request.grammar.copy()
+        self._budget = None
+        if params.thinking_token_budget and request.syntax.reasoning in ("open", "possible"):
+            self._budget = Budget(params.thinking_token_budget, model.require_tokenizer(), model.vocab_size)
         self._reasoning_tokens = 0
         self._sent = 0, 0, 0, 0  # how many tokens, and items of the parser's three lists, pieces have carried
         self._error: BaseException | None = None
-        mask = (lambda: grammar.mask) if grammar else None
+        mask = self._mask if self._grammar or self._budget else None
         self.sequence = Generation(
             request.token_ids, params, self._ends, model.max_context, self._push, self._end, mask
         )
         self.sequence.watched = stream
+
+    def _mask(self) -> bytes:
+        return next((part.mask for part in (self._budget, self._grammar) if part and part.mask), b"")
 
     def _push(self, token: int) -> bool:
         """True if the answer is over."""
@@ -53,6 +60,9 @@ class Reply:
             parser.push(self._text.push(token) if self._text else "")
             if was_thinking or parser.thinking:
                 self._reasoning_tokens = len(sequence.tokens) - sequence.prompt_length
+            if self._budget and self._text:
+                may_close = parser.thinking and self._text.between_characters
+                self._budget.advance(token, self._reasoning_tokens, may_close)
             if self._stream and not sequence.cancelled and (self._has_news() or not self._text):
                 self._on_piece(self._piece(None))
             return parser.done or bool(self._grammar and self._grammar.advance(token))
@@ -124,4 +134,4 @@ def _text_stream(tokenizer: Tokenizer, request: Request) -> TextStream:
         hidden -= tokenizer.chat.markers
     elif request.syntax.reasoning:
         hidden -= tokenizer.chat.think_markers
-    return TextStream(tokenizer, hidden, trim=not request.grammar)
+    return TextStream(tokenizer, hidden, trim=not (request.grammar or request.syntax.verbatim))

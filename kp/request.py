@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from kp.text.parser import Syntax
 
 MAX_LOGPROBS = 20
+LEAST_LOGPROB = -9999.0  # in JSON, which has no infinity; it is OpenAI's too
 MAX_LOGIT_BIAS = 1024
 MAX_STOPS, MAX_STOP_LENGTH = 256, 4096  # each is looked for after every token
 MAX_REGEX = 1 << 16
@@ -27,6 +28,7 @@ Prompt = str | Sequence[int] | Messages
 # name -> (type, lowest, highest)
 _RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (Integral, 0, math.inf),
+    "thinking_token_budget": (Integral, 1, math.inf),
     "temperature": (Real, 0, 1e6),
     "top_k": (Integral, -1, math.inf),
     "top_p": (Real, 0, 1),
@@ -51,11 +53,19 @@ def check_number(name: str, value: Any, kind: type, low: float, high: float = ma
         raise KpError(f"{name} is {value!r}; give {noun} {bounds}.")
 
 
+def bias_from_json(bias: Mapping[str, Any]) -> dict[int, Any]:
+    try:
+        return {int(token): add for token, add in bias.items()}
+    except ValueError:
+        raise KpError('logit_bias has a key that is no token id; give it as {"42": -1.5}.') from None
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to choose tokens and when to stop. What is None comes from the model's generation_config.json."""
 
     max_tokens: int | None = None  # None: until the context is full
+    thinking_token_budget: int | None = None  # reasoning is closed after this many of them
     temperature: float | None = None  # 0 is greedy
     top_k: int | None = None  # 0 and -1 keep every token
     top_p: float | None = None

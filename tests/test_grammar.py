@@ -205,3 +205,21 @@ def test_a_text_format_is_enforced_where_a_value_may_be_json_and_else_refused():
     datetime.date.fromisoformat(arguments["on"])
     with pytest.raises(KpError, match="format, in 'on'"):
         model("GLM_45").prepare(tools=tools)
+
+
+@pytest.mark.parametrize("marker", [["</think>"], ["</", "think", ">"]])
+def test_a_budget_closes_reasoning_between_two_characters(marker, monkeypatch):
+    llm = model("QWEN", "<think>")
+    request = llm.prepare(SamplingParams(thinking_token_budget=4, regex="a"), None)
+    encode = llm.tokenizer.encode
+    spelled = [token for part in marker for token in encode(part)]
+    monkeypatch.setattr(
+        llm.tokenizer, "encode", lambda text, **how: spelled if text == "</think>" else encode(text, **how)
+    )
+    wanted = iter(encode("中" * 9))  # three tokens each
+
+    def choose(allowed):
+        return allowed.argmax() if allowed.sum() == 1 else next(wanted)
+
+    answer = llm.run(request, choose)[-1].completion
+    assert (answer.reasoning, answer.text) == ("中中", "a")

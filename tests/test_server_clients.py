@@ -269,6 +269,15 @@ def test_reasoning_comes_apart_from_the_answer(gpt, claude):
     assert (thinking.thinking, answer.text) == (thought, "yes")
 
 
+@pytest.mark.parametrize("form", [{}, {"regex": "yes"}])
+def test_reasoning_is_closed_at_its_budget(claude, form):
+    bias = dict.fromkeys(range(64, 90), 50)  # the letters, so that it would never end
+    ask = {"model": "tiny", "messages": HELLO, "max_tokens": 9, "extra_body": {"logit_bias": bias} | form}
+    thinking, answer = claude.messages.create(**ask, thinking={"type": "enabled", "budget_tokens": 5}).content
+    assert (len(thinking.thinking), len(answer.text)) == (5, 3)
+    assert answer.text == form.get("regex", answer.text)
+
+
 def test_messages_names_its_stop_sequence(claude):
     options = {"model": "tiny", "messages": HELLO, "max_tokens": 50, "extra_body": {"regex": "one two three"}}
     with claude.messages.stream(**options, stop_sequences=["one four", "o th"]) as stream:

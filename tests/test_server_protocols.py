@@ -15,6 +15,7 @@ import anthropic
 import httpx2
 import openai
 import pytest
+import scripted
 from served import BODIES, HELLO, text_model
 
 from kp import LLM, Completion, KpError, Piece, SamplingParams, TokenLogprob, Usage
@@ -116,7 +117,7 @@ class Recorder:
     tokenizer = SimpleNamespace(
         token_bytes=lambda token: b"x",
         shows=lambda token, skip: True,
-        chat=SimpleNamespace(render=lambda messages, options: ""),
+        chat=SimpleNamespace(switches_thinking=True),
     )
 
     def prepare(self, prompt, params, **options):
@@ -134,7 +135,7 @@ def test_an_agents_conversation_reaches_the_library_whole(url, caplog):
     llm = recorded(url, AGENT_BODIES[url] | ({"reasoning_effort": "high"} if url == CHAT else {}))
     assert llm.prompt == CONVERSATION
     expected = {"tools": [TOOL], "tool_choice": "auto", "parallel_tool_calls": True}
-    assert llm.options == expected | {"template_options": {"thinking": True}}
+    assert llm.options == expected | {"template_options": {"thinking": url == CHAT or "if_able"}}
     assert not caplog.records
 
 
@@ -146,6 +147,37 @@ def test_sampling_options_reach_the_library(url):
     own = {"stop_sequences" if url == MESSAGES else "stop": ["."], "logit_bias": {"5": -100}}
     params = recorded(url, BODIES[url] | options | own).params
     assert params == SamplingParams(**options, max_tokens=4, stop=["."], logit_bias={5: -100})
+
+
+@pytest.mark.parametrize(
+    ("url", "changes", "budget"),
+    [
+        (CHAT, {"reasoning_effort": "high"}, None),
+        (CHAT, {"reasoning_effort": "low", "thinking_token_budget": 7}, 7),
+        (RESPONSES, {"reasoning": {"effort": "low"}}, 2048),
+        (MESSAGES, {"thinking": {"type": "adaptive"}, "output_config": {"effort": "medium"}}, 8192),
+    ],
+)
+def test_an_effort_is_a_budget(url, changes, budget):
+    assert recorded(url, BODIES[url] | changes).params.thinking_token_budget == budget
+
+
+def test_a_model_that_always_reasons_takes_messages_and_continues_an_answer():
+    r1 = scripted.model("DEEPSEEK_V3", "<think>")
+
+    def prepare(prompt, params=None, **options):
+        if options:
+            return r1.preparer.conversation(prompt, params, None, options["template_options"])
+        return r1.preparer.raw([prompt], params)[0]
+
+    def prompt(**changes):
+        llm = SimpleNamespace(tokenizer=r1.tokenizer, prepare=prepare)
+        return r1.tokenizer.decode(
+            parse(llm, MESSAGES, BODIES[MESSAGES] | changes).requests[0].token_ids, False
+        )
+
+    assert prompt() == prompt(thinking={"type": "adaptive"}) == "Hello;<think>"
+    assert prompt(messages=[*HELLO, {"role": "assistant", "content": "Hi"}]) == "Hello;<think></think>\n\nHi"
 
 
 @pytest.mark.parametrize("url", BODIES)
@@ -167,6 +199,7 @@ def test_nulls_neutral_values_and_extras_change_nothing(url, caplog):
         (CHAT, {"temprature": 0}, "temprature is not an option; write temperature"),
         (CHAT, {"maxTokens": 1}, "write max_tokens"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"reasoning_effort": "off"}, "reasoning_effort is 'off'"),
         (CHAT, {"n": 129}, "n is 129"),
         (CHAT, {"n": True}, "n is True"),
         (CHAT, {"stream": "yes"}, "stream"),

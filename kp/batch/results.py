@@ -13,12 +13,11 @@ from typing import Any, BinaryIO
 from kp.batch.ledger import Ledger
 from kp.batch.rows import Row, digest
 from kp.errors import KpError
-from kp.request import TokenLogprob
+from kp.request import LEAST_LOGPROB, TokenLogprob
 
 VERSION = 1
 _START = b'{"kp": {"version": '  # of every line, so that a torn one is known for kp's own
 _MAX_LINE_BYTES = 2**28
-_LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _ELSEWHERE = "give another --output"
 
 
@@ -128,8 +127,8 @@ class Results:
 
 
 def _scores(step: TokenLogprob) -> dict[str, Any]:
-    top = {token: max(logprob, _LEAST_LOGPROB) for token, logprob in step.top.items()}
-    return {"token_id": step.token_id, "logprob": max(step.logprob, _LEAST_LOGPROB), "top": top}
+    top = {token: max(logprob, LEAST_LOGPROB) for token, logprob in step.top.items()}
+    return {"token_id": step.token_id, "logprob": max(step.logprob, LEAST_LOGPROB), "top": top}
 
 
 def _lock(path: Path) -> BinaryIO:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from kp.batch.readers import Format, Record
 from kp.errors import KpError
-from kp.request import SamplingParams
+from kp.request import SamplingParams, bias_from_json
 
 Id = str | int | float
 
@@ -20,6 +20,8 @@ _SWITCHES = {"ignore_eos", "skip_special_tokens", "parallel_tool_calls"}  # to t
 _ALIASES = {
     "max_completion_tokens": "max_tokens",
     "max_new_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "stop_sequences": "stop",
     "n_predict": "max_tokens",
     "chat_template_kwargs": "template_options",
     "system_prompt": "system",
@@ -31,6 +33,7 @@ _REFUSED = {
     "response_format": "give json_schema, or use OpenAI's Batch format",
     "top_logprobs": "give logprobs as a number",
     "do_sample": "give temperature, which is 0 for greedy",
+    **dict.fromkeys(("thinking", "enable_thinking"), 'give template_options, as {"thinking": true}'),
     **dict.fromkeys(("n", "best_of"), "repeat the row, or use OpenAI's Batch format"),
     **dict.fromkeys(("params", "sampling_params"), "put its options in the row itself"),
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "grammar"), "give json_schema or regex"),
@@ -122,10 +125,7 @@ def arguments(asked: dict[str, Any], settings: Settings) -> tuple[Any, SamplingP
             raise KpError(f"{name} is {json.dumps(value)[:40]}; give true or false.")
         named[own] = value
     if isinstance(bias := named.get("logit_bias"), dict):
-        try:
-            named["logit_bias"] = {int(token): add for token, add in bias.items()}
-        except ValueError:
-            raise KpError('logit_bias has a key that is no token id; give it as {"42": -1.5}.') from None
+        named["logit_bias"] = bias_from_json(bias)
     sampling = {name: named[name] for name in _SAMPLING & named.keys()}
     params = replace(settings.params, **sampling) if sampling else settings.params
     return _prompt(named, settings), params, {name: named[name] for name in _CHAT & named.keys()}
@@ -166,7 +166,9 @@ def _id(given: dict[str, Any]) -> Id | None:
 
 def _cell(name: str, text: str) -> Any:
     """A table holds only text, so an option there is written as in JSON, or as a spreadsheet's TRUE."""
-    if name in ("prompt", "system", "system_prompt", "regex") or (name == "stop" and text[0] != "["):
+    if name in ("prompt", "system", "system_prompt", "regex") or (
+        _ALIASES.get(name, name) == "stop" and text[0] != "["
+    ):
         return text
     with suppress(ValueError, RecursionError):
         return json.loads(text.lower() if text in ("TRUE", "FALSE", "True", "False") else text)

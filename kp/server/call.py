@@ -6,18 +6,17 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from kp.errors import ContextError, KpError
-from kp.request import Completion, Piece, Request, SamplingParams
+from kp.errors import ContextError
+from kp.request import Completion, Piece, Request, SamplingParams, bias_from_json
 from kp.server.fields import Fields
 from kp.server.wire import Json, event
+from kp.text.chat import IF_ABLE
 
 if TYPE_CHECKING:
     from kp.llm import LLM
 
 MAX_N = 128
 MAX_ANSWERS = 1024  # prompts times n
-MAX_STOPS = 256  # each is looked for at every token, on the thread that all requests share
-MAX_STOP_CHARACTERS = 1024
 _MOST_ERROR_CHARACTERS = 2000  # a message may quote the value that it refuses
 
 # Fields of SamplingParams that every protocol takes under their own names.
@@ -25,6 +24,8 @@ _NUMBERS = (
     *("temperature", "top_k", "top_p", "min_p", "seed"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty"),
 )
+# Models have one level of thinking, so an effort is a budget of tokens for it.
+_EFFORTS = {"minimal": 512, "low": 2048, "medium": 8192, **dict.fromkeys(("high", "xhigh", "max", "none"))}
 # Labels, billing and caching hints: none changes an answer.
 _HARMLESS = {
     *("user", "metadata", "client_metadata", "safety_identifier", "user_profile_id", "workspace_id"),
@@ -38,7 +39,7 @@ _UNSUPPORTED: Json = {
     **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs")),
     **dict.fromkeys(("grammar", "chat_template", "documents", "bad_words", "allowed_token_ids", "lora")),
     **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds", "logits_processors")),
-    **dict.fromkeys(("n_predict", "max_new_tokens", "samplers", "cache_salt", "thinking_token_budget")),
+    **dict.fromkeys(("n_predict", "max_new_tokens", "samplers", "cache_salt")),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "continue_final_message"), False),
     **dict.fromkeys(("min_tokens", "mirostat", "n_probs", "top_a", "priority"), 0),
     **dict.fromkeys(("dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
@@ -128,21 +129,13 @@ def read_sampling(body: Fields, stop: str = "stop", **decided: Any) -> SamplingP
     """`decided` holds the fields that the protocol spells in a way of its own."""
     values = body.present(*_NUMBERS, "stop_token_ids", "json_schema", "regex")
     values |= {name: value for name, value in decided.items() if value is not None}
-    try:
-        bias = {int(token): add for token, add in body.get("logit_bias", dict, {}).items()}
-    except ValueError:
-        raise body.wrong("logit_bias", "map token ids to numbers") from None
-    params = SamplingParams(
-        **values,
-        logit_bias=bias or None,
+    return SamplingParams(
+        **values | body.present("thinking_token_budget"),
+        logit_bias=bias_from_json(body.get("logit_bias", dict, {})) or None,
         stop=body.raw(stop) or None,
         ignore_eos=body.get("ignore_eos", bool, False),
         skip_special_tokens=body.get("skip_special_tokens", bool, True),
     )
-    stops = params.stop_strings
-    if len(stops) > MAX_STOPS or any(len(text) > MAX_STOP_CHARACTERS for text in stops):
-        raise body.wrong(stop, f"give at most {MAX_STOPS} strings of {MAX_STOP_CHARACTERS:,} characters")
-    return params
 
 
 def read_schema(shape: Fields, nested: bool = False) -> Json | None:
@@ -153,26 +146,26 @@ def read_schema(shape: Fields, nested: bool = False) -> Json | None:
     return shape.get("schema", dict, {"type": "object"}) if kind == "json_object" else None
 
 
-def read_thinking(body: Fields, effort: str | None = None) -> Json:
-    """Template options. Models have one level of thinking, so an effort or a budget only turns it on."""
+def read_effort(holder: Fields, name: str = "effort") -> str | None:
+    return None if holder.raw(name) is None else holder.choice(name, _EFFORTS)
+
+
+def read_budget(body: Fields, effort: str | None) -> int | None:
+    return body.child("thinking").count("budget_tokens", 1) or _EFFORTS.get(effort or "")
+
+
+def read_thinking(body: Fields, effort: str | None = None, insist: bool = False) -> Json:
+    """Template options. Agents ask every model to think, so in their protocols that is only a wish."""
+    on = True if insist else IF_ABLE
     options: Json = {}
     if effort is not None:
-        options["thinking"] = effort != "none"
+        options["thinking"] = effort != "none" and on
     if thinking := body.child("thinking"):
-        options["thinking"] = thinking.choice("type", ("enabled", "adaptive", "disabled")) != "disabled"
-    return options | body.get("chat_template_kwargs", dict, {})
-
-
-def prefer_thinking(llm: "LLM", messages: list[Json], options: Json, default: bool | None = None) -> Json:
-    """Agents ask every model to think, so for them it is a wish, as is a default. Turning it off is not."""
-    wish = options.get("thinking", default)
-    if wish is None or options.get("thinking") is False or "enable_thinking" in options:
-        return options
-    try:
-        llm.tokenizer.chat.render(messages, options={"thinking": wish})
-    except KpError:  # if thinking was not the cause, preparing the request finds it again
-        return options | {"thinking": None}
-    return options | {"thinking": wish}
+        options["thinking"] = (
+            thinking.choice("type", ("enabled", "adaptive", "disabled")) != "disabled" and on
+        )
+    own = body.get("chat_template_kwargs", dict, {})
+    return own if "enable_thinking" in own else options | own
 
 
 def function_tool(tool: Fields, schema: str) -> Json:

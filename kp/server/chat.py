@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from kp.request import MAX_LOGPROBS, Completion, Piece, Request, TokenLogprob, ToolCallDelta
 from kp.server import logprobs
-from kp.server.call import read_sampling, read_schema, read_thinking, tool_call
+from kp.server.call import read_budget, read_effort, read_sampling, read_schema, read_thinking, tool_call
 from kp.server.choices import ChoicesCall
 from kp.server.fields import Fields
 from kp.server.wire import Json
@@ -25,6 +25,7 @@ class ChatCall(ChoicesCall):
         params = read_sampling(
             body,
             max_tokens=body.count("max_completion_tokens", 1) or older,
+            thinking_token_budget=read_budget(body, read_effort(body, "reasoning_effort")),
             logprobs=top if self._scored else None,
             json_schema=read_schema(body.child("response_format"), nested=True),
         )
@@ -64,7 +65,7 @@ def read_chat(body: Fields) -> tuple[list[Json], Json]:
         "tools": body.get("tools", list) or None,
         "tool_choice": body.raw("tool_choice") or "auto",
         "parallel_tool_calls": body.get("parallel_tool_calls", bool, True),
-        "template_options": read_thinking(body, body.get("reasoning_effort", str)),
+        "template_options": read_thinking(body, read_effort(body, "reasoning_effort"), insist=True),
     }
 
 

@@ -4,13 +4,11 @@ import codecs
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-from kp.request import TokenLogprob
+from kp.request import LEAST_LOGPROB, TokenLogprob
 from kp.server.wire import Json
 
 if TYPE_CHECKING:
     from kp.text.tokenizer import Tokenizer
-
-_FLOOR = -9999.0  # what OpenAI reports for an impossible token; JSON has no infinity
 
 
 def entries(tokenizer: "Tokenizer", steps: Iterable[TokenLogprob]) -> list[Json]:
@@ -18,7 +16,7 @@ def entries(tokenizer: "Tokenizer", steps: Iterable[TokenLogprob]) -> list[Json]
 
     def entry(token: int, logprob: float) -> Json:
         spelling = tokenizer.token_bytes(token)
-        return {"token": _name(spelling), "logprob": max(_FLOOR, logprob), "bytes": list(spelling)}
+        return {"token": _name(spelling), "logprob": max(LEAST_LOGPROB, logprob), "bytes": list(spelling)}
 
     return [
         entry(step.token_id, step.logprob) | {"top_logprobs": [entry(*pair) for pair in step.top.items()]}
@@ -61,9 +59,9 @@ class Columns:
         logprob = None
         top: dict[str, float] | None = None
         if step:
-            logprob, top = max(_FLOOR, step.logprob), {}
+            logprob, top = max(LEAST_LOGPROB, step.logprob), {}
             for other, value in (step.top | {token: step.logprob}).items():  # best first, if two spell alike
-                top.setdefault(_name(spell(other)), max(_FLOOR, value))
+                top.setdefault(_name(spell(other)), max(LEAST_LOGPROB, value))
         self._rows.append((_name(spell(token)), logprob, top, self._offset))
         return self._decoder.decode(spell(token))
 

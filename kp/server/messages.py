@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from kp.errors import KpError
@@ -10,7 +11,8 @@ from kp.server.blocks import Block, BlocksCall, blocks_of
 from kp.server.call import (
     function_tool,
     join_text,
-    prefer_thinking,
+    read_budget,
+    read_effort,
     read_sampling,
     read_schema,
     read_thinking,
@@ -18,6 +20,7 @@ from kp.server.call import (
 )
 from kp.server.fields import Fields
 from kp.server.wire import Json, loads, named_event
+from kp.text.formats import END_THINK
 
 if TYPE_CHECKING:
     from kp.llm import LLM
@@ -44,28 +47,29 @@ class MessagesCall(BlocksCall):
         messages, options = read_conversation(self.llm, body)
         for edit in body.child("context_management").children("edits"):
             edit.choice("type", ("clear_thinking_20251015",))  # the chat template decides about old thinking
-        shape = body.child("output_config").child("format") or body.child("output_format")
+        output = body.child("output_config")
+        shape = output.child("format") or body.child("output_format")
         params = read_sampling(
-            body, "stop_sequences", max_tokens=body.count("max_tokens", 1), json_schema=read_schema(shape)
+            body,
+            "stop_sequences",
+            max_tokens=body.count("max_tokens", 1),
+            thinking_token_budget=read_budget(body, read_effort(output)),
+            json_schema=read_schema(shape),
         )
         if messages[-1]["role"] != "assistant":
             return [self.llm.prepare(messages, params, **options)]
         # A last turn of the assistant's is the start of its answer.
         *messages, start = messages
-        if (
-            options["tools"]
-            or options["template_options"].get("thinking")
-            or shape
-            or start.get("tool_calls")
-        ):
+        thinks = any(options["template_options"].get(name) for name in ("thinking", "enable_thinking"))
+        if options["tools"] or thinks or shape or start.get("tool_calls"):
             raise KpError(
                 "messages ends with the assistant's turn, which kp cannot continue along with tools, "
                 "thinking or an output format; end with the user's turn."
             )
-        options["template_options"]["thinking"] = False  # or the text would begin the reasoning
-        tokens = self.llm.prepare(messages, **options).token_ids
-        begun = self.llm.tokenizer.encode(start["content"], add_special_tokens=False)
-        return [self.llm.prepare([*tokens, *begun], params)]
+        asked = self.llm.prepare(messages, **options)
+        closing = f"{END_THINK}\n\n" if asked.syntax.reasoning == "open" else ""  # as R1's prompts leave it
+        begun = self.llm.tokenizer.encode(closing + start["content"], add_special_tokens=False)
+        return [self.llm.prepare([*asked.token_ids, *begun], replace(params, thinking_token_budget=None))]
 
     def response(self, completions: Sequence[Completion]) -> Json:
         [end] = completions
@@ -125,11 +129,14 @@ def read_conversation(llm: "LLM", body: Fields) -> tuple[list[Json], Json]:
     choice = body.child("tool_choice")
     kind = choice.choice("type", ("auto", "any", "tool", "none"), "auto")
     named = kind == "tool" and {"type": "function", "function": {"name": choice.need("name", str)}}
+    variables = read_thinking(body)
+    if llm.tokenizer.chat.switches_thinking and not variables.keys() & {"thinking", "enable_thinking"}:
+        variables["thinking"] = False
     return messages, {
         "tools": [function_tool(tool, "input_schema") for tool in tools] or None,
         "tool_choice": named or ("required" if kind == "any" else kind),
         "parallel_tool_calls": not choice.get("disable_parallel_tool_use", bool),
-        "template_options": prefer_thinking(llm, messages, read_thinking(body), default=False),
+        "template_options": variables,
     }
 
 

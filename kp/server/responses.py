@@ -10,7 +10,8 @@ from kp.server.blocks import Block, BlocksCall, blocks_of
 from kp.server.call import (
     function_tool,
     join_text,
-    prefer_thinking,
+    read_budget,
+    read_effort,
     read_sampling,
     read_schema,
     read_thinking,
@@ -64,9 +65,11 @@ class ResponsesCall(BlocksCall):
         text.refuse({"verbosity": "medium"})
         top = body.count("top_logprobs", 0, MAX_LOGPROBS) or 0
         scored = top or "message.output_text.logprobs" in body.get("include", list, [])
+        effort = read_effort(body.child("reasoning"))
         params = read_sampling(
             body,
             max_tokens=body.count("max_output_tokens", 1),
+            thinking_token_budget=read_budget(body, effort),
             logprobs=top if scored else None,
             json_schema=read_schema(text.child("format")),
         )
@@ -75,14 +78,13 @@ class ResponsesCall(BlocksCall):
             named = body.child("tool_choice")
             choice = {"type": named.choice("type", ("function",)), "function": {"name": _full_name(named)}}
         messages = [{"role": "system", "content": system}, *self._messages] if system else self._messages
-        thinking = read_thinking(body, body.child("reasoning").get("effort", str))
         request = self.llm.prepare(
             messages,
             params,
             tools=self._read_tools(body) or None,
             tool_choice=choice,
             parallel_tool_calls=body.get("parallel_tool_calls", bool, True),
-            template_options=prefer_thinking(self.llm, messages, thinking),
+            template_options=read_thinking(body, effort),
         )
         return [request]
 

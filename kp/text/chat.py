@@ -14,6 +14,7 @@ from kp.text.template import ChatTemplate
 from kp.text.tools import Tools
 
 _SWITCHES = "thinking", "enable_thinking"  # DeepSeek's and Kimi's name, and Qwen's and GLM's
+IF_ABLE = "if_able"  # a value of theirs: on, where the model can
 _QUESTION = {"role": "user", "content": "Hi"}
 
 
@@ -39,7 +40,9 @@ class Chat:
             history = restate.add_to_system(
                 history, self.format.describe([t["function"] for t in tools.listed])
             )
-        if thinking is None:
+        if thinking == IF_ABLE and self.switches_thinking:
+            return self.template.render(history, variables | dict.fromkeys(_SWITCHES, True))
+        if not isinstance(thinking, bool):
             return self.template.render(history, variables)
         prompt = self.template.render(history, variables | dict.fromkeys(_SWITCHES, thinking))
         if not self.switches_thinking and thinking != self.reasons:
@@ -66,13 +69,13 @@ class Chat:
         off, on = (self._trial([_QUESTION], **dict.fromkeys(_SWITCHES, value)) for value in (False, True))
         return off != on
 
-    def _variables(self, options: object) -> tuple[dict[str, Any], bool | None]:
+    def _variables(self, options: object) -> tuple[dict[str, Any], bool | str | None]:
         if not isinstance(options, Mapping | None):
             raise KpError(f"template_options is {type(options).__name__}; give a dict.")
         variables = dict(options or {})
         wanted = [value for name in _SWITCHES if (value := variables.pop(name, None)) is not None]
-        if not all(isinstance(value, bool) and value is wanted[0] for value in wanted):
-            raise KpError("thinking, or enable_thinking, is not one bool; give true or false.")
+        if not all((isinstance(value, bool) or value == IF_ABLE) and value == wanted[0] for value in wanted):
+            raise KpError(f'thinking, or enable_thinking, is not one bool; give true, false or "{IF_ABLE}".')
         for name in variables:
             if name in ("messages", "tools") or name not in self._words:
                 raise KpError(

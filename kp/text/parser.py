@@ -24,7 +24,7 @@ class Syntax:
     tools: Tools | None = None
     format: CallFormat = QWEN
     structured: bool = False  # the text obeys a schema, so holds no calls
-    verbatim: bool = False  # it obeys a pattern, so even its leading white space counts
+    verbatim: bool = False  # it obeys a pattern or continues a text, so even its leading white space counts
 
     @property
     def parallel(self) -> bool:

@@ -7,7 +7,7 @@ from kp.text.tokenizer import Tokenizer
 
 
 class TextStream:
-    """The pieces join to decode() of the tokens pushed."""
+    """The pieces join to decode() of the tokens pushed; without `trim`, to what they add to a text."""
 
     def __init__(self, tokenizer: Tokenizer, hidden: Set[int], trim: bool = True) -> None:
         self._tokenizer = tokenizer
@@ -21,6 +21,10 @@ class TextStream:
         if self._first:
             data, self._first = self._tokenizer.token_bytes(token_id, first=True), False
         return self._utf8.decode(data)
+
+    @property
+    def between_characters(self) -> bool:
+        return not self._utf8.getstate()[0]
 
     def flush(self) -> str:
         return self._utf8.decode(b"", final=True)
