@@ -18,15 +18,15 @@ import time
 import urllib.request
 from collections import Counter
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import psutil
 from serve_load import Connection
 
 PATIENCE_SECONDS = 300  # for one answer, or for the model to load
-# From a quarter of the way, when things have warmed up, to the end.
-MOST_WORKERS_GROWTH = 0.02
-MOST_FRONT_END_GROWTH_MIB = 32  # apart, since the weights would hide it
+MOST_GROWTH = 0.02  # from 65% of the run, when the restarted engine has warmed up, to its end
+MOST_RESTART_GROWTH = 0.10  # over the restart; an old tokenizer that stayed would add far more
 
 _WORDS = "the a river stone light north seven quickly grew under table music winter é 水 🙂".split()  # noqa: SIM905
 _SCHEMA = {
@@ -117,17 +117,21 @@ class Soak:
         self.engine_may_fail = False
         self.outcomes["answered before the restart"] = self.outcomes.pop("answered", 0)
 
-    async def watch_memory(self, seconds: float) -> dict[str, list[int]]:
-        """MiB in the middle of each tenth of the run, with shared pages counted once."""
+    async def watch_memory(self, seconds: float) -> dict[str, list[float]]:
+        """MiB in the middle of each tenth of the run, with shared pages counted once.
 
-        def mib(processes: list[psutil.Process]) -> int:
-            total = 0
+        Files are left out: a process's share of a library changes as other programs start and end.
+        """
+
+        def mib(processes: list[psutil.Process]) -> float:
+            kib = 0
             for process in processes:
-                with suppress(psutil.NoSuchProcess):  # the killed worker
-                    total += process.memory_full_info().pss
-            return total >> 20
+                with suppress(FileNotFoundError, ProcessLookupError):  # the killed worker
+                    sizes = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
+                    kib += sum(map(int, re.findall(r"Pss_(?:Anon|Shmem): +(\d+)", sizes)))
+            return round(kib / 1024, 1)
 
-        series: dict[str, list[int]] = {"front_end_mib": [], "workers_mib": []}
+        series: dict[str, list[float]] = {"front_end_mib": [], "workers_mib": []}
         start = time.monotonic()
         for tenth in range(10):
             await asyncio.sleep(start + (tenth + 0.5) * seconds / 10 - time.monotonic())
@@ -145,13 +149,14 @@ class Soak:
         )
         await self.wait_for(state="ok", running=0, waiting=0)
         held, memory = (await self.get("/stats"))["held_tokens"], await watching
-        front_end, workers = memory.values()
         checks = {
             "pages are still held": held,
             "nothing was answered after the restart": not self.outcomes["answered"],
-            "the front end's memory grew": front_end[-1] - front_end[2] > MOST_FRONT_END_GROWTH_MIB,
-            "the workers' memory grew": workers[-1] > workers[2] * (1 + MOST_WORKERS_GROWTH),
         }
+        for name, mib in memory.items():
+            checks[f"{name} was not measured"] = not mib[6]
+            checks[f"{name} grew after the restart"] = mib[9] > mib[6] * (1 + MOST_GROWTH)
+            checks[f"{name} grew over the restart"] = mib[6] > mib[4] * (1 + MOST_RESTART_GROWTH)
         self.problems += [problem for problem, failed in checks.items() if failed]
         return {"outcomes": self.outcomes, "held_tokens": held, **memory}
 

@@ -195,6 +195,8 @@ def test_nulls_neutral_values_and_extras_change_nothing(url, caplog):
         (CHAT, {"audio": {"voice": "ash"}}, "audio"),
         (CHAT, {"functions": [{"name": "f"}]}, "functions"),
         (CHAT, {"mirostat": 2}, "mirostat"),
+        (CHAT, {"num_beams": 4}, "num_beams"),
+        (CHAT, {"enable_thinking": False}, "enable_thinking"),
         (CHAT, {"echo": True}, "echo"),
         (CHAT, {"temprature": 0}, "temprature is not an option; write temperature"),
         (CHAT, {"maxTokens": 1}, "write max_tokens"),
@@ -242,6 +244,15 @@ def test_a_model_that_cannot_think_serves_agents_but_refuses_an_effort_in_chat(l
     assert message.token_ids == response.token_ids == llm.prepare(CONVERSATION, tools=[TOOL]).token_ids
     with pytest.raises(KpError, match="thinking"):
         parse(llm, CHAT, BODIES[CHAT] | {"reasoning_effort": "high"})
+
+
+def test_no_part_of_an_assistants_message_is_dropped(llm):
+    def prompt(**said):
+        return llm.prepare([*HELLO, {"role": "assistant", **said}, *HELLO]).token_ids
+
+    assert prompt(refusal="No.") == prompt(content="No.")
+    with pytest.raises(KpError, match="function_call"):
+        prompt(function_call={"name": "read", "arguments": "{}"})
 
 
 def test_no_mangled_body_does_worse_than_a_kp_error(llm):

@@ -103,6 +103,13 @@ def test_there_is_never_a_second_bos(pieces):
     assert tokenizer.encode("ab").count(0) == encode_chat(tokenizer, [USER]).count(0) == 1
 
 
+def test_a_continuation_keeps_its_first_space_and_an_answer_does_not(pieces):
+    llm = Scripted(pieces)
+    said = llm.tokenizer.encode("ab", add_special_tokens=False)
+    assert llm.say(llm.preparer.raw(["Hello"], None)[0], said)[-1].completion.text == " ab"
+    assert llm.answer(said, tools=None).text == "ab"
+
+
 def test_lone_surrogates_are_refused(tokenizer):
     with pytest.raises(KpError, match=r"U\+D83D"):
         tokenizer.encode("a\ud83d")

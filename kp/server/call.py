@@ -32,7 +32,7 @@ _HARMLESS = {
     *("store", "service_tier", "speed", "inference_geo", "prediction", "stream_options", "diagnostics"),
     *("cache_control", "cache_prompt", "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
 }
-# Options of OpenAI, Anthropic, vLLM and llama.cpp that would change an answer, with their neutral values.
+# Options of OpenAI, Anthropic and other engines that would change an answer, with their neutral values.
 _UNSUPPORTED: Json = {
     **dict.fromkeys(("audio", "functions", "function_call", "moderation", "web_search_options", "suffix")),
     **dict.fromkeys(("conversation", "max_tool_calls", "container", "mcp_servers", "compaction", "thread")),
@@ -40,10 +40,11 @@ _UNSUPPORTED: Json = {
     **dict.fromkeys(("grammar", "chat_template", "documents", "bad_words", "allowed_token_ids", "lora")),
     **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds", "logits_processors")),
     **dict.fromkeys(("n_predict", "max_new_tokens", "samplers", "cache_salt")),
+    **dict.fromkeys(("do_sample", "enable_thinking", "thinking_budget", "stop_regex", "ebnf")),
     **dict.fromkeys(("use_beam_search", "include_stop_str_in_output", "continue_final_message"), False),
-    **dict.fromkeys(("min_tokens", "mirostat", "n_probs", "top_a", "priority"), 0),
-    **dict.fromkeys(("dry_multiplier", "xtc_probability", "dynatemp_range"), 0),
-    **dict.fromkeys(("length_penalty", "repeat_penalty", "typical_p", "tfs_z"), 1),
+    **dict.fromkeys(("min_tokens", "mirostat", "n_probs", "top_a", "priority", "min_new_tokens"), 0),
+    **dict.fromkeys(("dry_multiplier", "xtc_probability", "dynatemp_range", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("length_penalty", "repeat_penalty", "typical_p", "tfs_z", "num_beams"), 1),
     "top_n_sigma": -1,
     "add_generation_prompt": True,
     "background": False,

@@ -116,7 +116,7 @@ class Exchange:
                 self._metrics.record(item.completion)
             return item
         if isinstance(item, ClientDisconnect):
-            raise item
+            raise ClientDisconnect  # a new one: this frame and `item` would hold the call in a cycle
         if self._service.state == "draining":
             raise HttpError(503, "the server shut down before the answer was finished; try again.")
         if isinstance(item, WorkerError):

@@ -1,5 +1,6 @@
 """The server's process: HTTP on one thread, and the engine's supervisor and the signals on the main one."""
 
+import ctypes
 import ipaddress
 import logging
 import resource
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 _IDLE_CONNECTION_SECONDS = 75
 _UNREAD_SECONDS = 300  # a client that has vanished, or stopped reading, then gives up its place
 _LAST_WRITES_SECONDS = 2
+_M_ARENA_MAX = -8  # of glibc's mallopt
 
 
 def run(load: Callable[[], "LLM"], settings: Settings) -> None:
@@ -31,6 +33,8 @@ def run(load: Callable[[], "LLM"], settings: Settings) -> None:
     listener = _listen(settings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 is too few sockets
+    # Or each of up to 32 threads that read bodies keeps a heap as large as the most that it ever needed.
+    ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
     service = Service(load, settings.max_requests)
     config = uvicorn.Config(
         build(settings, service),

@@ -72,7 +72,7 @@ class Service:
             self._close()
             self._await_requests(_LAST_REPLIES_SECONDS)
             gc.collect()  # the failure's traceback ties the old model into cycles
-            ctypes.CDLL(None).malloc_trim(0)  # or each thread's heap keeps what it had of the tokenizer
+            ctypes.CDLL(None).malloc_trim(0)  # or the heap keeps the old tokenizer's pages
             if time.monotonic() - since > _LONGEST_PAUSE_SECONDS:
                 pause = 0
             while failure:

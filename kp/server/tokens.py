@@ -24,6 +24,7 @@ def tokenize(llm: "LLM", body: Fields) -> Json:
         tokens = llm.tokenizer.encode(text, body.get("add_special", bool, False))
     else:
         tokens = llm.tokenizer.encode(body.need("prompt", str), body.get("add_special_tokens", bool, True))
+    body.finish({"model"})
     return {"tokens": tokens, "count": len(tokens), "max_model_len": llm.max_context}
 
 
@@ -32,6 +33,7 @@ def detokenize(llm: "LLM", body: Fields) -> Json:
     for token in tokens:
         check_number("a token id in tokens", token, Integral, 0, llm.vocab_size - 1)
     text = llm.tokenizer.decode(tokens, body.get("skip_special_tokens", bool, False))
+    body.finish({"model"})
     return {"prompt": text, "content": text}
 
 

@@ -20,19 +20,22 @@ _ERROR_HEADERS = {401: {"www-authenticate": "Bearer"}, 429: {"retry-after": "1"}
 
 
 async def read_body(request: Request) -> bytes:
-    too_large = HttpError(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB; send less at a time.")
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
+        raise _too_large()
     body = bytearray()
     try:
         async with asyncio.timeout(BODY_SECONDS):
             async for part in request.stream():
                 body += part
                 if len(body) > MAX_BODY_BYTES:
-                    raise too_large
+                    raise _too_large()
     except TimeoutError:
         raise HttpError(408, f"the body took more than {BODY_SECONDS} seconds; send it again.") from None
     return bytes(body)
+
+
+def _too_large() -> HttpError:
+    return HttpError(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB; send less at a time.")
 
 
 def json_response(body: Json, status: int = 200) -> Response:

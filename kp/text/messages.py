@@ -99,7 +99,10 @@ def _plain(message: object, where: str) -> Message:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str) or not message["role"]:
         raise KpError(f'{where} has no role; give an object such as {{"role": "user", "content": "Hi"}}.')
     plain = {key: value for key, value in message.items() if value is not None}
-    content = plain.get("content", "" if plain["role"] == "assistant" else None)
+    for key in ("function_call", "audio"):
+        if plain.get(key):
+            raise KpError(f"{where} has {key}, which no template shows; give tool_calls or content instead.")
+    content = plain.get("content", plain.get("refusal", "") if plain["role"] == "assistant" else None)
     if isinstance(content, list | tuple):
         if not all(_has(part, "text", str) and part.get("type") == "text" for part in content):
             raise KpError(f'{where} has a part that is not text; send only {{"type": "text", "text": ...}}.')
