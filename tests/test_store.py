@@ -13,6 +13,7 @@ from kp import LLM, isa
 from kp.checkpoint.config import Config
 from kp.checkpoint.files import MANIFEST
 from kp.checkpoint.tensors import Checkpoint
+from kp.cli.app import run
 from kp.convert import convert
 from kp.cpu import load
 from kp.engine.blueprint import Blueprint, Options
@@ -131,3 +132,12 @@ def test_a_slow_load_suggests_converting_unless_it_is_of_a_store(checkpoint, mon
     for folder in (checkpoint("llama"), OLD_STORES[1]):
         LLM(folder, cache_tokens=64).close()
     assert ["kp convert" in message for message in caplog.messages] == [True]
+
+
+def test_commands_that_prefer_fp32_know_that_a_store_has_none(checkpoint, tmp_path, capfd):
+    convert(checkpoint("granite"), store := tmp_path / "store")
+    tiny.add_tokenizer(store)
+    assert run(["numa-test", str(store)]) == 0
+    assert "in int8: " in capfd.readouterr().out
+    assert run(["eval", str(store), __file__]) == 1
+    assert "give --reference none" in capfd.readouterr().err

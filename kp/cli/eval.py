@@ -24,13 +24,20 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure perplexity, and divergence from the float model."""
+    from kp.checkpoint.store import stored_weights
     from kp.cli.scoring import cut_windows, score
     from kp.text.tokenizer import Tokenizer
 
     if model.max_context is not None and context > model.max_context:
         raise KpError(f"--context {context} is above --max-context {model.max_context}; change one of them.")
     content, unread = _read_start(text, tokens + 1)
-    tokenizer = Tokenizer.load(model.require_tokenizer())
+    folder = model.require_tokenizer()
+    if reference != "none" and (held := stored_weights(folder, None)) not in (None, reference):
+        raise KpError(
+            f"{model.model} is packed in {held}, so it has no {reference} weights to compare with; "
+            "give --reference none, or the original model."
+        )
+    tokenizer = Tokenizer.load(folder)
     assert tokenizer is not None
     lead = tokenizer.encode("")  # the start token, if the model has one: every window needs it
     ids = tokenizer.encode(content)[len(lead) :]

@@ -15,6 +15,7 @@ def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
     """Check several workers against one: by default one a node and at least two, in fp32 if that fits."""
     from kp.checkpoint.config import Config
     from kp.checkpoint.hub import locate
+    from kp.checkpoint.store import stored_weights
     from kp.measure import agreement
     from kp.numa.topology import Topology
 
@@ -24,8 +25,9 @@ def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
         raise KpError(f"--workers is {count}, which leaves nothing to compare; give 2 or more.")
     plans = [topology.seats(workers, model.threads) for workers in (1, count)]
     cache_tokens = model.cache_tokens or max(agreement.CACHE_TOKENS, model.max_context or 0)
-    model = replace(model, cache_tokens=cache_tokens, prefix_cache=False)
-    config = Config.load(locate(model.model))
+    config = Config.load(folder := locate(model.model))
+    weights = stored_weights(folder, model.weights)
+    model = replace(model, weights=weights, cache_tokens=cache_tokens, prefix_cache=False)
     if not (model.weights or model.hosts) and agreement.fits_in_fp32(
         config, model.memory_options(), topology, plans
     ):

@@ -64,7 +64,7 @@ def score(model: ModelOptions, reference: str | None, windows: list[Window]) -> 
 
 def _spill_reference(model: ModelOptions, weights: str, windows: list[Window], spill: IO[bytes]) -> None:
     # A function of its own, so that nothing refers to this model when the next one loads.
-    with model.load(weights=weights, kv=None) as llm:
+    with model.load(weights=weights, kv=None, record_load=None) as llm:
         needed = 4 * llm.vocab_size * sum(len(window.targets) for window in windows)
         folder = tempfile.gettempdir()
         if needed > (free := shutil.disk_usage(folder).free):
