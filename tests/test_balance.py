@@ -14,7 +14,7 @@ from kp.checkpoint.config import Config
 from kp.engine.blueprint import Options
 from kp.engine.cost import Load
 from kp.engine.load_file import add_load, read_load
-from kp.engine.spreading import Machine, first_fit, holdings, routers
+from kp.engine.spreading import Machine, first_fit, holdings, routers, routers_of
 from kp.engine.traffic import traffic
 from kp.numa.topology import Topology
 from kp.plan import Holder, in_runs
@@ -113,6 +113,16 @@ def test_a_version_1_record_opens(tmp_path):
         json.dumps({"format": "kp expert load", "version": 1, "layers": {"a": [[3, 1], [2]]}})
     )
     assert read_load(path, {"a": 2})["a"].tolist() == [[3, 1], [1, 2]]
+
+
+def test_copies_at_most_double_the_experts(checkpoint, tmp_path):
+    config, topology = Config.load(checkpoint("granite")), Topology.described(4, 1, 1 << 30)
+    path = add_load(
+        tmp_path / "load.json", dict.fromkeys(routers_of(config), alone([900, 90, 9, 1, 1, 1, 1]))
+    )
+    options = Options(expert_load=path, expert_copies=10**9)
+    spread = first_fit(config, options, [Machine(topology, topology.seats())], lambda spread: spread)
+    assert spread.layers and all(7 < len(copies) <= 14 for copies in spread.layers.values())
 
 
 def test_v3_on_16_by_16_has_an_expert_on_each_worker_and_bounded_traffic():

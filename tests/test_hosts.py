@@ -6,7 +6,7 @@ import os
 import shutil
 import signal
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import network
 import numpy as np
@@ -15,8 +15,10 @@ import pytest
 import tiny
 
 from kp import LLM, KpError, WorkerError
+from kp.checkpoint.config import Config
 from kp.cluster import cluster, ranks
 from kp.cluster.overlap import Overlap
+from kp.engine.blueprint import Options
 
 FP32_BOUND = 1e-4
 PROMPTS = [tiny.prompt(length) for length in (1, 70, 253, 9, 1030)]  # absorbed, expanded, and two steps
@@ -172,6 +174,13 @@ def test_ranks_leave_with_a_killed_front_end(checkpoint, python):
     assert_all_end(processes)
 
 
+def test_close_returns_once_every_process_has_freed_its_memory(checkpoint):
+    with LLM(checkpoint("granite"), hosts=here(2)) as llm:
+        llm.logits([1])
+        processes = job()
+    assert not [process for process in processes if process.is_running()]
+
+
 def test_one_host_never_imports_mpi(checkpoint, python):
     script = "import kp, sys; kp.LLM(sys.argv[1]).logits([1]); "
     script += "print([m for m in sys.modules if 'cluster' in m or 'mpi4py' in m])"
@@ -220,6 +229,33 @@ def test_the_host_that_differs_is_named_before_loading(
     assert not job()
 
 
+def test_a_slow_start_of_mpi_and_a_reply_that_waits_are_no_failures(checkpoint, odd_rank, monkeypatch):
+    """The first stills the other rank's heartbeat. The second is what a suspended front end leaves."""
+    monkeypatch.setattr(ranks, "SILENCE_SECONDS", 1.5)
+    odd_rank(
+        "import time, kp.cluster.wire as w, kp.cluster.rank as m; w.SILENCE_SECONDS = 1; join = m.Rank.join; "
+        "m.Rank.join = lambda *given: time.sleep(2.5) or join(*given); m.Rank.ask = lambda *_: bytes(1 << 25)"
+    )
+    hosts = cluster.Cluster(
+        checkpoint("granite"), Config.load(checkpoint("granite")), Options(), 1, 1, here(2)
+    )
+    with closing(hosts):
+        monkeypatch.setattr(ranks, "SILENCE_SECONDS", 10)
+        hosts._ranks.send("ask", [("profile",)] * 2)
+        time.sleep(2)
+        assert len(hosts._ranks.receive()[1]) == 1 << 25
+
+
+def test_a_refusal_does_not_wait_for_the_other_hosts_load(checkpoint, tmp_path, odd_rank):
+    odd_rank("import time, kp.cluster.rank as m; m.Rank.find = lambda *_: time.sleep(9999)")
+    folder = shutil.copytree(
+        checkpoint("granite"), tmp_path / "model", ignore=shutil.ignore_patterns("model*")
+    )
+    with pytest.raises(KpError, match=r"on host localhost, .* has no \.safetensors"):
+        LLM(folder, hosts=["localhost", "127.0.0.1"])
+    assert not job()
+
+
 def test_hosts_of_different_sizes_and_cpus_share_by_size(checkpoint, one_host, odd_rank, caplog):
     cores = f"({min(os.sched_getaffinity(0))},)"
     odd_rank(
@@ -233,7 +269,7 @@ def test_hosts_of_different_sizes_and_cpus_share_by_size(checkpoint, one_host, o
     assert "all of them use portable" in caplog.text
 
 
-@pytest.mark.parametrize("hosts", [[], ["a b"], ["-oProxyCommand=x"], "a,,b", [1], 2, ["a"] * 2000])
+@pytest.mark.parametrize("hosts", [[], ["a b"], ["-oProxyCommand=x"], "a,,b", "16", [1], 2, ["a"] * 2000])
 def test_bad_hosts_are_refused(hosts):
     with pytest.raises(KpError, match="host"):
         cluster.host_names(hosts)

@@ -12,19 +12,19 @@ from typing import Any
 
 from kp import isa
 from kp.checkpoint.config import Config
-from kp.cluster.identity import kp_digest
+from kp.cluster.identity import config_digest, kp_digest
 from kp.cluster.overlap import Overlap
-from kp.cluster.ranks import START_SECONDS, Ranks
+from kp.cluster.ranks import Ranks
 from kp.engine.blueprint import Blueprint, Options
 from kp.engine.host import LOAD_TICKS, Question, Results, with_progress
-from kp.engine.spreading import Machine, first_fit, routers, spreads
+from kp.engine.spreading import first_fit, recorded_load, routers, routers_of
 from kp.errors import KpError, WorkerError
 from kp.numa.topology import Topology
 from kp.plan import Spread
 from kp.program import Chunk, Company
 
 MOST_HOSTS = 1024
-_HOST_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]*")
+_HOST_NAME = re.compile(r"(?!\d+$)[A-Za-z0-9_][A-Za-z0-9_.-]*")  # only `kp plan` takes a count
 
 
 def host_names(hosts: object) -> list[str]:
@@ -50,22 +50,26 @@ class Cluster:
         threads: int | None,
         hosts: object,
     ) -> None:
-        names, here = host_names(hosts), Topology.read()
-        next(spreads(config, options, [Machine(here, here.seats(workers, threads))]))  # refuses what it can
+        names = host_names(hosts)
+        # What can be refused before any rank starts:
+        Topology.read().seats(workers, threads)
+        recorded_load(options, routers_of(config))
         self._ranks = ranks = Ranks(names)
         try:
             chosen = self._instruction_set()
-            machines = ranks.call(
-                "join", len(names), chosen, workers, threads, START_SECONDS, deadline=START_SECONDS
-            )
+            machines = ranks.join(len(names), chosen, workers, threads)
 
             def fit(spread: Spread) -> Spread:
-                ranks.call("fit", config, options, spread)
+                for name, refusal in zip(
+                    ranks.names, ranks.call("fit", config, options, spread), strict=True
+                ):
+                    if refusal:
+                        raise KpError(f"on host {name}, {refusal}")
                 return spread
 
             spread = first_fit(config, options, machines, fit)
             folder = Path(model).expanduser()
-            self._compare(ranks.call("find", str(folder.absolute() if folder.is_dir() else model)))
+            self._compare(config, ranks.call("find", str(folder.absolute() if folder.is_dir() else model)))
             ranks.send("load", [()] * len(names))
             for tick in with_progress(LOAD_TICKS):
                 ranks.wait(lambda: min(pulse.progress for pulse in ranks.pulses) > tick)  # noqa: B023
@@ -117,7 +121,7 @@ class Cluster:
             logging.getLogger("kp").warning("kp: the hosts' CPUs differ, so all of them use %s.", common[0])
         return str(common[0])
 
-    def _compare(self, digests: list[dict[str, str]]) -> None:
+    def _compare(self, config: Config, digests: list[dict[str, str]]) -> None:
         usual = max(digests, key=digests.count)
         for name, own in zip(self._ranks.names, digests, strict=True):
             if differing := sorted({file for file, _ in own.items() ^ usual.items()}):
@@ -126,3 +130,7 @@ class Cluster:
                     f"host {name} has another checkpoint than host {other}: {differing[0]} differs; "
                     "copy it again."
                 )
+        if usual["config.json"] != config_digest(config):  # its config and tokenizer are the ones in use
+            raise KpError(
+                "this machine has another checkpoint than the hosts: config.json differs; copy it again."
+            )

@@ -20,10 +20,14 @@ def kp_digest() -> str:
     return digest.hexdigest()
 
 
+def config_digest(config: Config) -> str:
+    return json.dumps(config.values, sort_keys=True)
+
+
 def checkpoint_digests(folder: Path) -> dict[str, str]:
     """By file name."""
     Checkpoint(folder)  # names a file that is missing or cut short
-    digests = {"config.json": json.dumps(Config.load(folder).values, sort_keys=True)}
+    digests = {"config.json": config_digest(Config.load(folder))}
     for name in weight_files(folder, os.listdir(folder))[0]:
         with (folder / name).open("rb") as file:
             size = os.fstat(file.fileno()).st_size

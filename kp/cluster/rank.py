@@ -20,7 +20,16 @@ from kp import isa
 from kp.checkpoint.config import Config
 from kp.checkpoint.hub import locate
 from kp.cluster import identity
-from kp.cluster.wire import BEAT_SECONDS, SECRET, SILENCE_SECONDS, Broken, Notice, Pulse, authenticated
+from kp.cluster.wire import (
+    BEAT_SECONDS,
+    SECRET,
+    SILENCE_SECONDS,
+    Broken,
+    Notice,
+    Pulse,
+    authenticated,
+    await_loss,
+)
 from kp.engine.blueprint import Options
 from kp.engine.host import Host, Question, Results
 from kp.engine.spreading import Machine
@@ -47,12 +56,17 @@ class Rank(logging.Handler):
         self._courier: Courier | None = None
         self._host: Host | None = None
         name, port = address.split(":")
-        with socket.create_connection((name, int(port)), SILENCE_SECONDS) as link:
-            self._connection = authenticated(link, os.environ.pop(SECRET), front_end=False)
+        door, secret = (name, int(port)), os.environ.pop(SECRET)
+        lifeline = socket.create_connection(door, SILENCE_SECONDS)
+        with authenticated(lifeline, secret, front_end=False) as connection:
+            connection.send(None)
+        with socket.create_connection(door, SILENCE_SECONDS) as link:
+            self._connection = authenticated(link, secret, front_end=False)
         self._sending = threading.Lock()
         self._send(index)
         logging.getLogger("kp").addHandler(self)
         threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._watch, args=(lifeline,), daemon=True).start()
 
     def introduce(self) -> tuple[str, list[str]]:
         return identity.kp_digest(), isa.available()
@@ -62,7 +76,7 @@ class Rank(logging.Handler):
     ) -> Machine:
         """Start MPI, greet every other rank, and take this rank's share of its machine."""
         os.environ["KP_ISA"] = chosen
-        signal.alarm(2 * seconds)  # a start that hangs may keep the heartbeat from seeing the front end go
+        signal.alarm(2 * seconds)  # no other thread runs while MPI starts, so none sees the front end go
         try:
             import mpi4py
 
@@ -70,7 +84,10 @@ class Rank(logging.Handler):
             from kp.cluster.courier import Courier
         except (ImportError, RuntimeError) as error:
             cause = str(error).partition("\n")[0]
-            raise WorkerError(f"MPI did not load ({cause}); install the same MPI on every host.") from None
+            raise WorkerError(
+                f"MPI did not load ({cause}); every host needs the launcher's libmpi.so.12 or libmpi.so.40 "
+                "on LD_LIBRARY_PATH. Debian's MPICH calls it libmpich.so.12, so needs a link."
+            ) from None
         signal.alarm(0)
         self._courier = courier = Courier(self._check_workers)
         if (courier.rank, courier.size) != (self._index, hosts):
@@ -86,10 +103,13 @@ class Rank(logging.Handler):
         self._machine = Machine(topology, seats)
         return self._machine
 
-    def fit(self, config: Config, options: Options, spread: Spread) -> int:
-        """Returns the tokens of the cache."""
-        self._blueprint = self._machine.fit(config, options, self._index, spread)
-        return self._blueprint.cache_tokens
+    def fit(self, config: Config, options: Options, spread: Spread) -> str | None:
+        """Returns why it does not fit, after which another spread may be tried."""
+        try:
+            self._blueprint = self._machine.fit(config, options, self._index, spread)
+        except KpError as refusal:
+            return str(refusal)
+        return None
 
     def find(self, model: str) -> dict[str, str]:
         self._folder = locate(model, weights=True)
@@ -127,15 +147,10 @@ class Rank(logging.Handler):
                 while not self._connection.poll(1):
                     self._check_workers()
                 method, arguments = self._connection.recv()
-                try:
-                    self._send(getattr(self, method)(*arguments))
-                except WorkerError:
-                    raise
-                except KpError as refusal:
-                    self._send(refusal)
+                self._send(getattr(self, method)(*arguments))
         except EOFError:
             self._leave(together=True)
-        except WorkerError as error:
+        except KpError as error:
             self._send(error)
         except Exception as error:
             traceback.print_exc()
@@ -186,6 +201,10 @@ class Rank(logging.Handler):
             courier = self._courier
             progress = self._ticks + (courier.transfers if courier and self._host else 0)
             self._send(Pulse(progress, courier.awaited if courier else ()))
+
+    def _watch(self, lifeline: socket.socket) -> None:
+        await_loss(lifeline)
+        self._leave()
 
     def _send(self, message: Any) -> None:
         try:

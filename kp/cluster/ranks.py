@@ -33,9 +33,11 @@ class Ranks:
         self.pulses = [Pulse(0, ())] * len(hosts)
         self.interrupted = False  # any thread may set it, to end a wait
         self.loaded = False
-        self._healthy = False
+        self._idle = False  # every rank is well and waits for a call, so it can be asked to leave
+        self._starting = False  # MPI is, and keeps the ranks' heartbeats from running until all have joined
         self._held = ExitStack()
         self._sockets: dict[int, socket.socket] = {}
+        self._lifelines: list[socket.socket] = []  # a rank leaves when its own ends
         self._connections: dict[int, Connection] = {}
         self._by_descriptor: dict[int, int] = {}
         self._replies: dict[int, Any] = {}
@@ -58,40 +60,46 @@ class Ranks:
             except BaseException:
                 self.close()
                 raise
-        self._healthy = True
+        self._idle = True
 
-    def call(self, method: str, *arguments: Any, deadline: float | None = None) -> list[Any]:
-        """Run a method of every `Rank`. Raises the first host's refusal, after which others may follow."""
+    def call(self, method: str, *arguments: Any) -> list[Any]:
+        """Run a method of every `Rank`. The first error ends the wait, and nothing may follow it."""
         self.send(method, [arguments] * len(self.names))
-        return self.receive(deadline)
+        return self.receive()
+
+    def join(self, *arguments: Any) -> list[Any]:
+        """Call `Rank.join`, under the deadline of the start instead of the heartbeat's."""
+        self.send("join", [(*arguments, START_SECONDS)] * len(self.names))
+        self._starting, checks = True, 0
+        while late := set(range(len(self.names))) - set(self._replies):
+            if checks * _CHECK_SECONDS > START_SECONDS:
+                self._fail(
+                    f"MPI did not start within {START_SECONDS} seconds on {self._named(late)}"
+                    f"{self._job.last_words()}; {_NETWORK}"
+                )
+            checks += self.listen(_CHECK_SECONDS)
+        self._starting = False
+        return self.receive()
 
     def send(self, method: str, arguments: Iterable[tuple[Any, ...]]) -> None:
-        self._replies = {}
+        self._replies, self._idle = {}, False
         for rank, given in enumerate(arguments):
             try:
                 self._connections[rank].send((method, given))
             except OSError:
                 self._lost(rank)
 
-    def receive(self, deadline: float | None = None) -> list[Any]:
-        self.wait(lambda: False, deadline)
-        replies = [self._replies.pop(rank) for rank in range(len(self.names))]
-        for name, reply in zip(self.names, replies, strict=True):
-            if isinstance(reply, KpError):
-                raise KpError(f"on host {name}, {reply}")
-        return replies
+    def receive(self) -> list[Any]:
+        self.wait(lambda: False)
+        self._idle = True
+        return [self._replies.pop(rank) for rank in range(len(self.names))]
 
-    def wait(self, enough: Callable[[], bool], deadline: float | None = None) -> None:
+    def wait(self, enough: Callable[[], bool]) -> None:
         """Until every rank has replied, or this is enough."""
-        checks = 0
         while len(self._replies) < len(self.names) and not enough():
-            checks += self.listen(_CHECK_SECONDS)
-            if deadline and checks * _CHECK_SECONDS > deadline:
-                late = self._named(set(range(len(self.names))) - set(self._replies))
-                self._fail(
-                    f"MPI did not start within {deadline} seconds on {late}"
-                    f"{self._job.last_words()}; {_NETWORK}"
-                )
+            if self.interrupted:
+                self._fail("this LLM is closed; create another")
+            self.listen(_CHECK_SECONDS)
 
     def listen(self, seconds: float) -> bool:
         """Take what has come. Returns whether it was time for a check."""
@@ -100,18 +108,17 @@ class Ranks:
             self._take(rank)
             while not seconds and self._connections[rank].poll():  # after a while, there are several beats
                 self._take(rank)
-        if self.interrupted:
-            self._fail("this LLM is closed; create another")
         if due := time.monotonic() - self._checked >= _CHECK_SECONDS:
             self._check(max(round(min(time.monotonic() - self._checked, 1) / _CHECK_SECONDS), 1))
         return due
 
     def close(self) -> None:
-        for link in self._sockets.values():
-            with suppress(OSError):
-                link.shutdown(socket.SHUT_WR if self._healthy else socket.SHUT_RDWR)
-        self._job.end(leaving=self._healthy)
-        self._held.close()
+        """Idle ranks leave together, once their workers have freed their memory. Others are cut off."""
+        with self._held:
+            for link in self._sockets.values() if self._idle else self._lifelines:
+                with suppress(OSError):
+                    link.shutdown(socket.SHUT_WR)
+            self._job.end(leaving=self._idle)
 
     def _accept(self, doors: list[socket.socket], secret: str) -> None:
         stop = time.monotonic() + START_SECONDS
@@ -130,6 +137,10 @@ class Ranks:
                     rank = connection.recv()
                 except (OSError, EOFError, AuthenticationError, AssertionError):  # a stranger
                     link.close()
+                    continue
+                if rank is None:
+                    connection.close()
+                    self._lifelines.append(self._held.enter_context(link))
                     continue
                 self._sockets[rank] = self._held.enter_context(link)
                 self._connections[rank] = self._held.enter_context(connection)
@@ -150,8 +161,8 @@ class Ranks:
             self.pulses[rank] = message
         elif isinstance(message, Notice):
             logging.getLogger("kp").warning("kp: on host %s, %s", self.names[rank], message.text)
-        elif isinstance(message, WorkerError):
-            self._fail(f"on host {self.names[rank]}, {str(message).removesuffix('.')}")
+        elif isinstance(message, KpError):
+            self._fail(f"on host {self.names[rank]}, {str(message).removesuffix('.')}", type(message))
         elif isinstance(message, Broken):
             if self._hung_up.poll(1):
                 self._lost(rank)
@@ -161,7 +172,7 @@ class Ranks:
 
     def _check(self, checks: int) -> None:
         self._checked = time.monotonic()
-        self._silent_checks = [count + checks for count in self._silent_checks]
+        self._silent_checks = [0 if self._starting else count + checks for count in self._silent_checks]
         if silent := {
             r for r, count in enumerate(self._silent_checks) if count * _CHECK_SECONDS > SILENCE_SECONDS
         }:
@@ -195,9 +206,9 @@ class Ranks:
     def _named(self, ranks: set[int]) -> str:
         return f"host{'s' if len(ranks) > 1 else ''} {', '.join(self.names[rank] for rank in sorted(ranks))}"
 
-    def _fail(self, message: str) -> NoReturn:
-        self._healthy = False
-        raise WorkerError(f"{message}.") from None
+    def _fail(self, message: str, kind: type[KpError] = WorkerError) -> NoReturn:
+        self._idle = False
+        raise kind(f"{message}.") from None
 
 
 _NETWORK = "check the network between the hosts, and name its interface in KP_MPIEXEC"

@@ -3,6 +3,7 @@
 import os
 import socket
 import struct
+from contextlib import suppress
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import NamedTuple
 
@@ -31,14 +32,26 @@ class Broken(NamedTuple):
 
 
 def authenticated(link: socket.socket, secret: str, front_end: bool) -> Connection:
-    """No read or write on it blocks for longer than the silence allowed."""
+    """At the front end, no read or write on it blocks for longer than the silence allowed."""
     link.settimeout(None)
     link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # The kernel acknowledges for a suspended process, so only a lost link or host runs into this.
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, SILENCE_SECONDS * 1000)
     for option in (socket.SO_RCVTIMEO, socket.SO_SNDTIMEO) if front_end else ():
         link.setsockopt(socket.SOL_SOCKET, option, struct.pack("ll", SILENCE_SECONDS, 0))
     connection = Connection(os.dup(link.fileno()))
     for prove in (deliver_challenge, answer_challenge)[:: 1 if front_end else -1]:
         prove(connection, secret.encode())
     return connection
+
+
+def await_loss(lifeline: socket.socket) -> None:
+    """Returns once the front end has closed this connection, or its host has stopped answering.
+
+    It carries nothing, and the kernel answers probes for a process that is suspended or busy. A timeout on
+    the connection that carries replies would also end a rank whose reply merely waits to be read.
+    """
+    lifeline.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    probing = {socket.TCP_KEEPIDLE: 1, socket.TCP_KEEPINTVL: 1, socket.TCP_KEEPCNT: SILENCE_SECONDS}
+    for option, value in probing.items():
+        lifeline.setsockopt(socket.IPPROTO_TCP, option, value)
+    with suppress(OSError):
+        lifeline.recv(1)

@@ -1,6 +1,6 @@
 """Spreads a model's routed experts over the hosts and workers at hand."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from math import ceil
 from typing import NamedTuple, TypeVar
 
@@ -56,6 +56,11 @@ def routers_of(config: Config) -> dict[str, Router]:
     return routers(models.build(config).emit(Program(Shard(), "int8")))
 
 
+def recorded_load(options: Options, layers: Mapping[str, Router]) -> dict[str, NDArray[np.int64]] | None:
+    counts = {name: router.experts for name, router in layers.items()}
+    return None if options.expert_load is None else read_load(options.expert_load, counts)
+
+
 def holdings(design: Design, name: str, router: Router) -> tuple[Copies, NDArray[np.float64]]:
     """A layer's copies, and [copies, the workers of every host]: the part of each that each holds."""
     shards = [
@@ -88,8 +93,7 @@ def spreads(config: Config, options: Options, machines: Sequence[Machine]) -> It
         yield Spread(threads, {}, *modes)
         return
     layers = routers_of(config)
-    counts = {name: router.experts for name, router in layers.items()}
-    load = None if options.expert_load is None else read_load(options.expert_load, counts)
+    load = recorded_load(options, layers)
 
     def spread(sizes: Sequence[Sequence[float]], copies: int) -> Spread:
         holders = _holders(options, sizes)
@@ -103,8 +107,10 @@ def spreads(config: Config, options: Options, machines: Sequence[Machine]) -> It
 
     # Decoding reads every expert that a worker holds, so by default copies add at most a quarter to them.
     holders = len(_holders(options, threads))
-    copies = max(counts.values(), default=0) // holders // 4 * holders if load else 0
-    copies = copies if options.expert_copies is None else options.expert_copies
+    experts = max((router.experts for router in layers.values()), default=0)
+    copies = experts // holders // 4 * holders if load else 0
+    if options.expert_copies is not None:  # placing takes time as the cube of the copies
+        copies = min(options.expert_copies, max(experts, holders))
     for shift in range(copies.bit_length() + 1):
         yield spread(threads, copies >> shift)
     if any(machine != machines[0] for machine in machines):
