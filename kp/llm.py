@@ -17,7 +17,7 @@ from kp.checkpoint.formats import refuse_declared_format
 from kp.checkpoint.hub import locate
 from kp.checkpoint.store import stored_weights
 from kp.engine import cost
-from kp.engine.blueprint import Options, check_choice
+from kp.engine.blueprint import Options
 from kp.engine.host import Host, WorkerReport
 from kp.engine.load_file import add_load
 from kp.engine.loop import Engine, Hosts
@@ -66,8 +66,7 @@ class LLM:
         _uniform_routing: bool = False,  # for `kp bench` alone: answers are wrong
     ) -> None:
         balancing = expert_load, expert_copies, record_load, _uniform_routing
-        options = Options(weights, kv, placement, max_context, cache_tokens, *balancing)
-        check_choice("speculate", speculate, ("auto", "off"))
+        options = Options(weights, kv, placement, max_context, cache_tokens, *balancing, speculate)
         folder = locate(model)
         self._config = Config.load(folder)
         try:

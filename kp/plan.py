@@ -39,6 +39,11 @@ class Spread:
     layers: Mapping[str, Copies] = field(default_factory=dict)  # by the name of the router's tensor
     recorded: bool = False  # count which experts are chosen together
     uniform: bool = False  # ignore the routers and use every expert equally: for measuring, never for answers
+    mtp: bool = False  # whether the draft layer is held
+
+    def travels(self, router: str) -> bool:
+        """Whether a layer's rows go to other hosts. Every host holds all of the draft layer."""
+        return self.hosts > 1 and router in self.layers
 
     @property
     def hosts(self) -> int:

@@ -4,10 +4,13 @@ Layers emit ops once, at load. Nothing here has a layout or an address; a back e
 Every worker of a host emits the same ops in the same order, some of them over nothing.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Enum, IntEnum
 from typing import Any, Literal, NamedTuple
+
+from numpy.typing import NDArray
 
 from kp.plan import Shard
 from kp.request import MAX_LOGPROBS
@@ -31,6 +34,14 @@ class Only(IntEnum):
     VISITORS = 3  # those of every host, its own first, as they come to its experts
     EARLY = 4  # the visitors whose experts run while the others travel: its own, or none
     LATE = 5
+
+
+class Stage(IntEnum):
+    """Which steps run an op. A program has these in order, so each kind of step is a run of its ops."""
+
+    MAIN = 0
+    BOTH = 1  # in the main step, they fill the draft layer's cache
+    DRAFT = 2
 
 
 class Home(Enum):
@@ -145,6 +156,7 @@ class Op:
     reads: dict[str, Any]
     only: Only = Only.ALL
     host_wide: bool = False  # the host's threads share it, instead of each worker doing its own
+    stage: Stage = Stage.MAIN
 
     @property
     def out(self) -> Tensor:
@@ -175,6 +187,11 @@ class Chunk(NamedTuple):
     outputs: int  # how many of the last tokens want logits
     expanded: bool
     sampling: Sampling | None
+    following: int = 0  # the token after these, where it is known
+    state: int | None = None  # in a draft step: the row of the step before, whose state this one goes on from
+
+
+Results = dict[str, NDArray[Any]]  # of a program, a row for each output
 
 
 class Company(NamedTuple):
@@ -211,6 +228,27 @@ class Program:
     def embed(self, table: Block, factor: float) -> Tensor:
         out = self.new(len(table.columns), Rows.TOKENS, Home.HOST)
         return self.emit("embed", "embed", out, host_wide=True, table=Table(table), factor=factor)
+
+    def embed_following(self) -> Tensor:
+        """The same for the token that follows each row, which the step may just have drawn."""
+        first = self.ops[0]
+        out = self.new(first.out.width, Rows.TOKENS, Home.HOST)
+        return self.emit("embed", "embed", out, host_wide=True, **first.reads, drawn=self.results["tokens"])
+
+    def normalise(self, x: Tensor, gain: Block, epsilon: float, out: Tensor, by_source: bool = False) -> None:
+        """RMS norm into floats of the host's. `by_source` reads the rows that Chunk.state names."""
+        self.emit(
+            "normalise", "norm", out, host_wide=True, x=x, gain=gain, epsilon=epsilon, by_source=by_source
+        )
+
+    @contextmanager
+    def staged(self, stage: Stage) -> Iterator[None]:
+        start = len(self.ops)
+        if stage is Stage.BOTH:  # a draft step starts here, with rows of its own
+            self._angles.clear()
+        yield
+        for op in self.ops[start:]:
+            op.stage = stage
 
     def norm(self, x: Tensor, gain: Block, epsilon: float) -> Tensor:
         """RMS norm, as the input of products. What the host shares is normalised once, for all."""
@@ -441,3 +479,9 @@ class Program:
         drawn = {name: self.new(1 + MAX_LOGPROBS, Rows.OUTPUTS, Home.HOST) for name in ("tokens", "logprobs")}
         self.ops.append(Op("sample", "sample", Rows.OUTPUTS, {**drawn}, {"logits": logits}, host_wide=True))
         self.results = {"logits": logits, **drawn}
+
+    def sample_again(self, x: Tensor) -> None:
+        """The head and the draw on other rows, with the same weights and into the same results."""
+        index = next(index for index, op in enumerate(self.ops) if op.kind == "sample")
+        head, draw = self.ops[index - 1 : index + 1]
+        self.ops += [replace(head, reads=head.reads | {"x": x}), replace(draw)]

@@ -41,14 +41,21 @@ class Reply:
         self._reasoning_tokens = 0
         self._sent = 0, 0, 0, 0  # how many tokens, and items of the parser's three lists, pieces have carried
         self._error: BaseException | None = None
-        mask = self._mask if self._grammar or self._budget else None
+        masks = self._masks if self._grammar or self._budget else None
         self.sequence = Generation(
-            request.token_ids, params, self._ends, model.max_context, self._push, self._end, mask
+            request.token_ids, params, self._ends, model.max_context, self._push, self._end, masks
         )
         self.sequence.watched = stream
 
-    def _mask(self) -> bytes:
-        return next((part.mask for part in (self._budget, self._grammar) if part and part.mask), b"")
+    def _masks(self, draft: list[int]) -> list[bytes]:
+        """For the next token, and then after each of these guesses, as far as they can be followed."""
+        budget, parser = self._budget, self._parser
+        if budget and budget.mask:
+            return [budget.mask]
+        if budget and (parser.thinking or not (parser.text or parser.deltas)):
+            spent = len(self.sequence.tokens) - self.sequence.prompt_length
+            draft = draft[: max(budget.tokens - spent - 1, 0)]
+        return self._grammar.masks(draft) if self._grammar else [b""] * (1 + len(draft))
 
     def _push(self, token: int) -> bool:
         """True if the answer is over."""

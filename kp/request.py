@@ -175,6 +175,8 @@ class Usage:
     first_token_seconds: float = field(compare=False)  # from submission
     decode_seconds: float = field(compare=False)  # from the first token to the last
     reasoning_tokens: int = 0  # part of completion_tokens
+    drafted_tokens: int = field(default=0, compare=False)  # guessed ahead, and verified
+    accepted_tokens: int = field(default=0, compare=False)  # of those, the right ones
 
     @property
     def total_tokens(self) -> int:

@@ -91,7 +91,7 @@ def test_glm_layers_share_indexers_as_in_transformers(schedule):
 
     decoder = models.build(Config(values))
 
-    kinds = ["full" if isinstance(layer[0], SparseAttention) else "shared" for layer in decoder.layers]
+    kinds = ["full" if isinstance(layer.attention, SparseAttention) else "shared" for layer in decoder.layers]
     assert kinds == AutoConfig.for_model(**copy.deepcopy(values)).indexer_types
 
 

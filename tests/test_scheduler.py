@@ -77,12 +77,12 @@ class Machine:
         work = scheduler.schedule(self.step_tokens)
         self.restarts += sum(request in scheduler.waiting for request in before)
         assert work or not (scheduler.running or scheduler.waiting)
-        chunks = [chunk for _, chunk in work]
+        chunks = [chunk for _, chunk, _ in work]
         assert sum(len(chunk.tokens) // 4 for chunk in chunks) <= self.step_tokens
         assert sum(chunk.outputs for chunk in chunks) <= self.step_outputs
         assert [chunk.expanded for chunk in chunks] == sorted(chunk.expanded for chunk in chunks)
         holders = self.holders()
-        scheduler.record(work, {"tokens": [token for item in work for token in self.run(*item, holders)]})
+        scheduler.record(work, {"tokens": [token for item in work for token in self.run(*item[:2], holders)]})
         self.holders()
         return work
 
@@ -146,7 +146,7 @@ def test_a_full_pool_pre_empts_the_newest_and_all_finish():
     machine = Machine(pages=8)
     requests = [machine.submit([i] * 3, 29) for i in range(4)]  # each ends up needing every page
     while not requests[0].ended:
-        assert requests[0] in [request for request, _ in machine.step()]
+        assert requests[0] in [request for request, *_ in machine.step()]
     machine.drain()
     assert machine.restarts >= 3
     assert all(request.outputs == request.expected() for request in requests)

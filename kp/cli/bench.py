@@ -56,6 +56,7 @@ def bench(
     if as_json:
         runs = [
             {"batch": size, "limits": asdict(result.limits)}
+            | {"drafted_tokens": result.drafted_tokens, "accepted_tokens": result.accepted_tokens}
             | {phase: asdict(speed) for phase, speed in result.speeds.items()}
             | ({"profile": result.profiles} if profile else {})
             for size, result in results.items()
@@ -89,7 +90,7 @@ def _batch_sizes(flags: list[str], hosts: int) -> list[int]:
 
 def _write_speeds(results: dict[int, "Round"], tokens: dict[str, int]) -> None:
     write_table(
-        ["work", "batch", "tokens/s", "ceiling", "share", "weights read"],
+        ["work", "batch", "tokens/s", "ceiling", "share", "weights read", "drafts accepted"],
         (
             [
                 f"{phase} {tokens[phase]}",
@@ -98,6 +99,7 @@ def _write_speeds(results: dict[int, "Round"], tokens: dict[str, int]) -> None:
                 f"{speed.ceiling:,.1f}",
                 f"{speed.share_of_ceiling:.0%}",
                 f"{speed.weight_bytes_per_second / 1e9:,.1f} GB/s" if phase == "decode" else "",
+                f"{result.accepted_tokens:.0f} of {result.drafted_tokens:.0f}" if phase == "decode" else "",
             ]
             for size, result in results.items()
             for phase, speed in result.speeds.items()

@@ -52,7 +52,7 @@ class ModelOptions:
     max_context: Annotated[int | None, _model("Most tokens in one request, answer included.")] = None
     cache_tokens: Annotated[int | None, _model("Tokens that the cache holds, over all requests.")] = None
     prefix_cache: Annotated[bool, _model("Reuse what earlier prompts computed.")] = True
-    speculate: Annotated[Literal["auto", "off"], _model("Speculative decoding.")] = "auto"
+    speculate: Annotated[Literal["auto", "off", "mtp", "ngram"], _model("Where drafts come from.")] = "auto"
     placement: Annotated[Literal["auto", "whole", "sliced"], _model("How workers share experts.")] = "auto"
     hosts: Annotated[
         str | None, _model("Run across these, an MPI rank each.", metavar="A,B,...", envvar="KP_HOSTS")

@@ -16,12 +16,12 @@ from kp.cluster.identity import config_digest, kp_digest
 from kp.cluster.overlap import Overlap
 from kp.cluster.ranks import Ranks
 from kp.engine.blueprint import Blueprint, Options
-from kp.engine.host import LOAD_TICKS, Question, Results, with_progress
+from kp.engine.host import LOAD_TICKS, Question, with_progress
 from kp.engine.spreading import first_fit, recorded_load, routers, routers_of
 from kp.errors import KpError, WorkerError
 from kp.numa.topology import Topology
 from kp.plan import Spread
-from kp.program import Chunk, Company
+from kp.program import Chunk, Company, Results
 
 MOST_HOSTS = 1024
 _HOST_NAME = re.compile(r"(?!\d+$)[A-Za-z0-9_][A-Za-z0-9_.-]*")  # only `kp plan` takes a count
@@ -73,7 +73,8 @@ class Cluster:
             ranks.send("load", [()] * len(names))
             for tick in with_progress(LOAD_TICKS):
                 ranks.wait(lambda: min(pulse.progress for pulse in ranks.pulses) > tick)  # noqa: B023
-            tokens, ranks.loaded = ranks.receive(), True
+            (tokens, mtp), ranks.loaded = zip(*ranks.receive(), strict=True), True
+            spread = replace(spread, mtp=all(mtp))
             smallest = tokens.index(min(tokens))
             options = replace(options, cache_tokens=tokens[smallest])
             topology, seats = machines[smallest]
@@ -92,6 +93,11 @@ class Cluster:
         self._ranks.send("step", ((own, company) for own in chunks))
         results: list[Results] = self._ranks.receive()
         self._overlap.record(tokens, company.early, time.perf_counter() - start)
+        return results
+
+    def draft(self, chunks: Sequence[Sequence[Chunk]]) -> list[Results]:
+        self._ranks.send("step", ((own, None) for own in chunks))
+        results: list[Results] = self._ranks.receive()
         return results
 
     def ask(self, question: Question) -> list[Any]:

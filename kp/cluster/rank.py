@@ -31,13 +31,13 @@ from kp.cluster.wire import (
     await_loss,
 )
 from kp.engine.blueprint import Options
-from kp.engine.host import Host, Question, Results
+from kp.engine.host import Host, Question
 from kp.engine.spreading import Machine
 from kp.errors import KpError, WorkerError
 from kp.numa import memory
 from kp.numa.topology import Topology
 from kp.plan import Spread
-from kp.program import Chunk, Company
+from kp.program import Chunk, Company, Results
 
 if TYPE_CHECKING:
     from kp.cluster.courier import Courier
@@ -115,8 +115,8 @@ class Rank(logging.Handler):
         self._folder = locate(model, weights=True)
         return identity.checkpoint_digests(self._folder)
 
-    def load(self) -> int:
-        """Returns the tokens of the cache, which the files may have changed."""
+    def load(self) -> tuple[int, bool]:
+        """Returns what the files may have changed: the cache's tokens, and whether there is a draft layer."""
         assert self._courier
         self._host = host = Host(self._folder, self._blueprint, self._count, self._crowded)
         free = {cpu for node in self._machine.topology.nodes for cpu in node.cores}
@@ -124,13 +124,17 @@ class Rank(logging.Handler):
         spin_ns = host.group.spin_ns if free else 0
         os.sched_setaffinity(0, free or {cpu for seat in self._machine.seats for cpu in seat.cpus})
         self._courier.attach(host.blueprint.layouts[0], host.segment, host.group.hatch(spin_ns), spin_ns)
-        return host.blueprint.cache_tokens
+        return host.blueprint.cache_tokens, host.blueprint.design.spread.mtp
 
-    def step(self, chunks: Sequence[Chunk], company: Company) -> Results:
+    def step(self, chunks: Sequence[Chunk], company: Company | None) -> Results:
+        """A draft step has no company."""
         assert self._host and self._courier
+        if not (chunks or company):
+            return {}
         self._host.begin(chunks, company)
-        self._courier.serve(company)
-        rows = company.rows[self._index][1]
+        if company:
+            self._courier.serve(company)
+        rows = sum(chunk.outputs for chunk in chunks)
         results = {name: values[:rows] for name, values in self._host.finish().items()}
         if all(chunk.sampling or not chunk.outputs for chunk in chunks):
             results["logits"] = results["logits"][:0]  # nobody reads them, and they are large

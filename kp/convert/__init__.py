@@ -16,8 +16,7 @@ from kp.checkpoint.tensors import Checkpoint
 from kp.convert import export, packed
 from kp.convert.destination import Destination, fingerprint
 from kp.convert.writer import lay_out, write_files
-from kp.cpu.load import keeps_4_bits
-from kp.engine.blueprint import check_choice
+from kp.engine.blueprint import check_choice, held_program
 from kp.errors import KpError
 from kp.numa.topology import Topology
 from kp.program import Precision
@@ -52,26 +51,25 @@ def convert(
     if read_manifest(folder):
         raise KpError(f"{model} is a packed store, which cannot be converted again; give the original model.")
     config = Config.load(folder)
-    format = models.choose_format(config, weights)
     if not Path(model).expanduser().is_dir():  # in a folder, converters often leave a stale declaration
         refuse_declared_format(config.values)
-    programs = packed.programs(config, format) if to == "packed" else []
+    if to == "packed":
+        models.build(config)  # refuses what kp cannot run, before the download
 
     folder = locate(model, weights=True, others=to != "packed")
     checkpoint = Checkpoint(folder)
     if to == "packed":
-        if not keeps_4_bits(checkpoint, programs[0]):
-            programs = packed.programs(config, format := models.choose_format(config, weights, trained=False))
-        output = packed.output(checkpoint, programs, format)
+        program = held_program(checkpoint, config, weights, mtp=True)
+        output, options = packed.output(checkpoint, program), f"--to {to} --weights {program.format}"
     else:
         output = export.output(checkpoint, read_json(folder / "config.json"), int8=to == "channel-int8")
+        options = f"--to {to}"
     copied = [folder / name for name in matching(os.listdir(folder), (*OWN_FILES, *OTHER_FILES))]
     small = {path.name: path.read_bytes() for path in copied if path.is_file()}
     files = lay_out(output)
     small |= output.documents({entry.name: file.name for file in files for entry in file.entries})
 
     sources = [*checkpoint.paths, folder / "config.json"]
-    options = f"--to {to}" + (f" --weights {format}" if to == "packed" else "")
     source = fingerprint(sources)
     with out.claim(options, source, files, sum(map(len, small.values()))) as missing:
         total_bytes = sum(file.size_bytes for file in files)

@@ -1,13 +1,12 @@
-"""What a packed store holds: all that a model's programs read, and nothing else."""
+"""What a packed store holds: all that a model's program reads, and nothing else."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
-from kp import isa, models
+from kp import isa
 from kp.checkpoint import store
-from kp.checkpoint.config import Config
 from kp.checkpoint.files import MANIFEST
 from kp.checkpoint.store import Matrix
 from kp.checkpoint.tensors import Checkpoint
@@ -15,24 +14,16 @@ from kp.convert.export import decoded
 from kp.convert.writer import Entry, Item, Job, Output, Write, document, verbatim
 from kp.cpu import load
 from kp.cpu.passes import kernel_format
-from kp.plan import Shard
-from kp.program import Block, Format, Program
+from kp.program import Block, Program
 
 
-def programs(config: Config, weights: Format) -> list[Program]:
-    """Every program that a store must serve, as a lone worker would run it."""
-    return [models.build(config).emit(Program(Shard(), weights))]
-
-
-def output(checkpoint: Checkpoint, programs: Sequence[Program], weights: Format) -> Output:
-    plain: dict[str, None] = {}
-    matrices: dict[Matrix, None] = {}
-    for program in programs:
-        load.check_tensors(checkpoint, program)
-        plain |= dict.fromkeys(block.tensor for block in load.plain_blocks(program))
-        matrices |= dict.fromkeys(matrix.widened() for matrix in load.matrices(program))
+def output(checkpoint: Checkpoint, program: Program) -> Output:
+    """`program` is the whole model, as a lone worker would run it."""
+    weights = program.format
+    plain = dict.fromkeys(block.tensor for block in load.plain_blocks(program))
+    matrices = dict.fromkeys(matrix.widened() for matrix in load.matrices(program))
     balances = dict.fromkeys(matrix.balance for matrix in matrices if matrix.balance)
-    tables = {op.reads["table"].block.tensor for op in programs[0].ops if op.kind == "embed"}
+    tables = {op.reads["table"].block.tensor for op in program.ops if op.kind == "embed"}
     rounded = tables if weights == "int4" else set()  # as a load would round them
     items = [
         verbatim(checkpoint, part)

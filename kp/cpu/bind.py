@@ -14,7 +14,7 @@ from kp.cpu.passes import kernel_format
 from kp.program import Block, Cache, Only, Op, Table, Tensor, Weight
 
 _NO_VIEW = dict.fromkeys(("address", "stride_bytes", "heads", "pitch_bytes", "width"), 0)
-_VIEWS = ("choices", "chosen", "second", "values")  # optional ones
+_VIEWS = ("choices", "drawn", "chosen", "second", "values")  # optional ones
 _DEFAULTS = {"gain": 0, "epsilon": 0.0, "clear": False, "out_format": 0, "second_format": 0}
 
 

@@ -52,6 +52,7 @@ class Executor:
         self._segments = segments  # sums read the other workers' too, which stay mapped only while held
         self._binder = Binder(layout, checkpoint, pages, [s.ctypes.data for s in segments], host.ctypes.data)
         self._batch = core.Batch(layout.capacity.step_tokens, layout.capacity.step_outputs)
+        self._steps = layout.step_ops(draft=False), layout.step_ops(draft=True)
         cpus = crew.cpus[worker]
         self._scratch = memory.private(core.team_bytes(len(cpus)))
         self._team = core.Team(
@@ -76,8 +77,8 @@ class Executor:
             for _ in self.trace(chunks, company):
                 pass
             return
-        self._fill(chunks, company)
-        self._team.run(self._binder.code, self._batch, 0, len(self._layout.ops))
+        ops = self._fill(chunks, company)
+        self._team.run(self._binder.code, self._batch, ops.start, ops.stop)
 
     def trace(
         self, chunks: Sequence[Chunk], company: Company | None = None
@@ -87,8 +88,8 @@ class Executor:
         In a checked build, an op that runs past the end of anything it uses aborts.
         """
         layout = self._layout
-        self._fill(chunks, company)
-        for index, op in enumerate(layout.ops):
+        for index in self._fill(chunks, company):
+            op = layout.ops[index]
             ends = [self._binder.address(place) for place in layout.ends(op, self._pages)]
             for address in ends:
                 layout.core.set_bounds(address, LINE_BYTES, False)
@@ -117,10 +118,12 @@ class Executor:
             thread.join()
         self._layout.core.set_bounds(self._scratch.ctypes.data, len(self._scratch), True)
 
-    def _fill(self, chunks: Sequence[Chunk], company: Company | None) -> None:
+    def _fill(self, chunks: Sequence[Chunk], company: Company | None) -> range:
+        """Returns the ops that such a step runs."""
         self._batch.fill(chunks)
         if company:
             self._batch.join(company.rows, self._layout.program.shard.host, company.early)
+        return self._steps[bool(chunks) and chunks[0].state is not None]
 
     def _serve(self, index: int, cpu: int) -> None:
         os.sched_setaffinity(0, [cpu])

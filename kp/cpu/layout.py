@@ -1,5 +1,6 @@
 """Where everything that a program uses lies, in its worker's memory and in the host's."""
 
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 from kp.cpu.passes import encode_operands, kernel_format, meetings, touched
 from kp.errors import KpError
-from kp.program import Buffer, Cache, Format, Home, Op, Program, Rows, Table, Tensor, Weight
+from kp.program import Buffer, Cache, Format, Home, Op, Program, Rows, Stage, Table, Tensor, Weight
 
 LINE_BYTES = 64
 # Attention of few queries over long contexts shares spans out, and needs room for their parts.
@@ -70,12 +71,20 @@ class Layout:
         self.activation_bytes = tuple(self._ends)
 
         self.weights = list(dict.fromkeys(weight for op in self.ops for weight in weights_of(op)))
-        self.tables: list[Table] = [op.reads["table"] for op in self.ops if op.kind == "embed"]
+        self.tables: list[Table] = [*{op.reads["table"]: 0 for op in self.ops if op.kind == "embed"}]
         for weight in self.weights:
             self.places[weight] = self._append(False, self.weight_bytes(weight))
         for table in self.tables:
             self.places[table] = self._append(True, len(table.block.rows) * self.table_stride_bytes(table))
         self.caches = [item for op in self.ops for item in op.writes.values() if isinstance(item, Cache)]
+
+    def step_ops(self, draft: bool) -> range:
+        stages = [op.stage for op in self.ops]
+        return (
+            range(bisect_left(stages, Stage.BOTH), len(stages))
+            if draft
+            else range(bisect_left(stages, Stage.DRAFT))
+        )
 
     def rows(self, buffer: Buffer) -> int:
         if not buffer.per_row:  # not tied to the step's rows

@@ -54,8 +54,8 @@ def plain_blocks(program: Program) -> Iterator[Block]:
 
 def keeps_4_bits(checkpoint: Checkpoint, program: Program) -> bool:
     """Whether the tensors that the config says are 4-bit really are, in groups that the kernels take."""
-    if program.format != "trained4" or checkpoint.store:
-        return not checkpoint.store or checkpoint.store.weights == program.format
+    if checkpoint.store:
+        return checkpoint.store.weights == program.format
     names = {matrix.block.tensor for matrix in matrices(program) if matrix.format == "trained4"}
     encodings = map(checkpoint.encoding, names)
     return all(e.format == "int4" and (e.block[1] % 32 == 0 or e.block[1] >= e.shape[-1]) for e in encodings)

@@ -32,7 +32,7 @@ def encode_operands(core: Any, program: Program) -> list[Op]:
             buffer = replace(x.buffer, width=x.heads * words, home=home)
             encodings[x, form] = Tensor(buffer, words, heads=x.heads, pitch=words)
             if (writer := unwritten.get(x.buffer)) is None:
-                writer = Op("encode", "encode", user.rows, {}, {"x": x}, user.only)
+                writer = Op("encode", "encode", user.rows, {}, {"x": x}, user.only, stage=user.stage)
                 ops.append(writer)
             elif len(writer.writes) == 2:  # all that one op writes
                 place = next(index for index, op in enumerate(ops) if op is writer)

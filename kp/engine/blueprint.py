@@ -9,7 +9,9 @@ from typing import get_args
 
 from kp import isa, models
 from kp.checkpoint.config import Config
+from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.layout import Capacity, Layout
+from kp.cpu.load import FORMATS, check_tensors, keeps_4_bits
 from kp.errors import KpError
 from kp.numa.topology import Seat, Topology
 from kp.plan import Placement, Shard, Spread
@@ -24,6 +26,7 @@ _THREAD_BYTES = 4 << 20  # the scratch that a thread touches
 _CHOICES = {
     "weights": get_args(Precision),
     "kv": ("bf16", "int8", "fp32"),
+    "speculate": ("auto", "off", "mtp", "ngram"),
     "placement": ("auto", *get_args(Placement)),
 }
 _LEAST = {"max_context": 2, "cache_tokens": 2, "expert_copies": 0}
@@ -47,6 +50,7 @@ class Options:
     expert_copies: int | None = None
     record_load: str | os.PathLike[str] | None = None
     uniform_routing: bool = False
+    speculate: str = "auto"
 
     def __post_init__(self) -> None:
         for name in (option.name for option in fields(self)):
@@ -128,7 +132,9 @@ class Blueprint:
         table = "int8" if weights == "int4" else table
         longest = options.max_context or min(decoder.max_context, options.cache_tokens or decoder.max_context)
         kv = options.kv or ("fp32" if weights == "fp32" else "bf16")
-        self.whole = decoder.emit(Program(Shard(), weights))  # as one worker would run it
+        self.whole = decoder.emit(
+            Program(Shard(spread=Spread(mtp=spread.mtp)), weights)
+        )  # as one worker would run it
         step = _step_tokens(self.whole, spread.hosts)
         visitors = min(spread.hosts * step, max(_VISITORS, 2 * spread.hosts * STEP_OUTPUTS))
         capacity = Capacity(step, STEP_OUTPUTS, longest, kv, table, sum(threads_of(seats)), visitors)
@@ -141,11 +147,28 @@ class Blueprint:
         self.pages = -(-tokens // self.page_tokens)
         self.max_context = min(longest, tokens)
 
-    def for_files(self, table: Format, trained: bool) -> "Blueprint":
-        design = self.design
-        return Blueprint(
-            design.config, self.options, self.topology, self.seats, table, design.host, design.spread, trained
+    def for_files(self, checkpoint: Checkpoint) -> "Blueprint":
+        """Itself, or another if the files are not what the config led it to expect. They are checked."""
+        design, options = self.design, self.options
+        whole = held_program(checkpoint, design.config, options.weights, design.spread.mtp)
+        if options.speculate == "mtp" and not whole.shard.spread.mtp:
+            raise KpError(
+                f"{checkpoint.folder} lacks the tensors of its draft layer; leave speculate at auto."
+            )
+        weights = whole.format
+        table = FORMATS[checkpoint.dtype(whole.ops[0].reads["table"].block.tensor)]
+        spread = replace(design.spread, mtp=whole.shard.spread.mtp)
+        if (weights, spread.mtp) == (design.weights, design.spread.mtp) and design.capacity.table in (
+            table,
+            "int8",
+        ):
+            return self
+        trained = weights == "trained4"
+        blueprint = Blueprint(
+            design.config, options, self.topology, self.seats, table, design.host, spread, trained
         )
+        blueprint.check_memory()
+        return blueprint
 
     @cached_property
     def layouts(self) -> list[Layout]:
@@ -192,6 +215,21 @@ class Blueprint:
         by_size = sum(f.weights for f in one_page) // 8 // sum(f.cache for f in one_page) * self.page_tokens
         wanted = max(min(max(model_context, 16384), 32768), min(by_size, STEP_OUTPUTS * model_context))
         return max(min(wanted, self.room_tokens() // 2), 1024)
+
+
+def held_program(checkpoint: Checkpoint, config: Config, weights: Precision | None, mtp: bool) -> Program:
+    """The whole model as these files can serve it, checked: configs often declare a draft layer that was left
+    out, or 4 bits that were widened."""
+    decoder = models.build(config)
+    mtp = bool(mtp and decoder.draft and decoder.draft.token_gain.tensor in checkpoint)
+    for trained in (True, False):
+        whole = decoder.emit(
+            Program(Shard(spread=Spread(mtp=mtp)), models.choose_format(config, weights, trained))
+        )
+        if whole.format != "trained4" or keeps_4_bits(checkpoint, whole):
+            break
+    check_tensors(checkpoint, whole)
+    return whole
 
 
 def threads_of(seats: Sequence[Seat]) -> tuple[int, ...]:

@@ -16,7 +16,7 @@ from kp import isa
 from kp.cpu.layout import Layout
 from kp.engine.scheduler import EXPAND_FROM
 from kp.numa import memory
-from kp.program import INTEGER_FORMATS, Format, Only, Op, Rows, Weight
+from kp.program import INTEGER_FORMATS, Format, Only, Op, Rows, Stage, Weight
 
 _PROBE_TURNS = 9
 _PROBE_BYTES = 1 << 30  # over all threads: well past the largest L3
@@ -60,6 +60,8 @@ class Load(NamedTuple):
         return Load(-(-self.batch // self.hosts), self.context, self.new_tokens)
 
     def rows(self, op: Op) -> int:
+        if op.stage is Stage.DRAFT:
+            return 0
         if op.only is (Only.ABSORBED if self.new_tokens >= EXPAND_FROM else Only.EXPANDED):
             return 0
         return self.batch * (self.new_tokens if op.rows is Rows.TOKENS else 1)

@@ -27,7 +27,7 @@ class Dispatcher:
         """Each host's next step. Hosts run in step, so a smaller one takes less than this much of prompts."""
         self._assign()
         hosts = self.schedulers
-        left = self._step_tokens - sum(len(host.running) for host in hosts)
+        left = self._step_tokens - sum(host.decode_tokens for host in hosts)
         each = min(prompt_tokens, left // max(sum(host.has_prompts for host in hosts), 1))
         return [
             host.schedule(max(int(each * speed), 1)) for host, speed in zip(hosts, self._speeds, strict=True)

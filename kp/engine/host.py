@@ -11,13 +11,12 @@ from typing import Any, Literal
 
 import numpy as np
 import psutil
-from numpy.typing import NDArray
 
 from kp.checkpoint.config import Config
 from kp.checkpoint.hub import locate
 from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.executor import tensor_view
-from kp.cpu.load import FORMATS, advise_converting, check_tensors, keeps_4_bits
+from kp.cpu.load import advise_converting
 from kp.engine.blueprint import Blueprint, Options
 from kp.engine.cost import measure_limits
 from kp.engine.spreading import Machine, first_fit
@@ -25,9 +24,8 @@ from kp.engine.worker import PACK_TICKS, RESERVE_TICKS, Load, Loaded
 from kp.numa import memory
 from kp.numa.group import Group
 from kp.numa.topology import Seat, Topology
-from kp.program import Chunk, Company
+from kp.program import Chunk, Company, Results
 
-Results = dict[str, NDArray[Any]]  # of a program, a row for each output
 LOAD_TICKS = range(RESERVE_TICKS + PACK_TICKS)
 Question = Literal["profile", "visits", "limits", "workers"]
 
@@ -68,13 +66,7 @@ class Host:
         self._results: Results = {}
         try:
             checkpoint = Checkpoint(folder)
-            design, embed = blueprint.design, blueprint.whole.ops[0].reads["table"].block
-            trained = keeps_4_bits(checkpoint, blueprint.whole)
-            table = FORMATS[checkpoint.dtype(embed.tensor)]
-            if design.capacity.table not in (table, "int8") or not trained:
-                self.blueprint = blueprint.for_files(table, trained)
-                self.blueprint.check_memory()
-            check_tensors(checkpoint, self.blueprint.whole)
+            self.blueprint = blueprint.for_files(checkpoint)
             self.pages = [self.blueprint.pages]
             order = Load(folder.absolute(), self.blueprint.design, self.blueprint.pages, topology.l2_bytes)
             with advise_converting(checkpoint):
@@ -91,6 +83,8 @@ class Host:
     def step(self, chunks: Sequence[Sequence[Chunk]]) -> list[Results]:
         self.begin(chunks[0])
         return [self.finish()]
+
+    draft = step  # the chunks say which it is
 
     def begin(self, chunks: Sequence[Chunk], company: Company | None = None) -> None:
         self.group.send((chunks, company))

@@ -14,15 +14,16 @@ import numpy as np
 
 from kp.engine.blueprint import Blueprint
 from kp.engine.dispatcher import Dispatcher
-from kp.engine.host import Question, Results
+from kp.engine.host import Question
 from kp.engine.load_file import add_load
 from kp.engine.pace import Pace
 from kp.engine.scheduler import Scheduler
 from kp.engine.sequence import Sequence
+from kp.engine.speculation import Speculation
 from kp.engine.spreading import holdings, routers
 from kp.engine.stats import ExpertLoad, Stats
 from kp.errors import KpError
-from kp.program import Chunk, Only
+from kp.program import Chunk, Only, Results
 
 T = TypeVar("T")
 
@@ -36,6 +37,8 @@ class Hosts(Protocol):
     pages: list[int]
 
     def step(self, chunks: Many[Many[Chunk]]) -> list[Results]: ...
+
+    def draft(self, chunks: Many[Many[Chunk]]) -> list[Results]: ...
 
     def ask(self, question: Question) -> list[Any]: ...
 
@@ -60,6 +63,11 @@ class Engine:
             schedulers, [*map(sum, design.spread.threads)], design.capacity.visitors
         )
         self._pace = Pace(design.capacity.step_tokens)
+        ngram, mtp = (
+            blueprint.options.speculate in ("auto", "ngram"),
+            hosts.draft if design.spread.mtp else None,
+        )
+        self._speculation = Speculation(ngram, mtp) if ngram or mtp else None
         self._changed = threading.Condition()  # guards the three fields below
         self._arrivals: list[Sequence] = []
         self._errands: list[tuple[Callable[[], Any], Future[Any]]] = []
@@ -120,7 +128,10 @@ class Engine:
         try:
             if record_load and not self._failure:
                 hosts = self.ask("visits")
-                pairs = {name: np.sum([host[name].pairs for host in hosts], axis=0) for name in hosts[0]}
+                pairs = {
+                    name: np.sum([host[name].pairs for host in hosts], axis=0)
+                    for name in routers(self._hosts.blueprint.whole)
+                }
                 add_load(record_load, {name: p + p.T - np.diag(p.diagonal()) for name, p in pairs.items()})
         finally:
             self._stop()
@@ -179,7 +190,9 @@ class Engine:
             scheduler.record(work, result)
         seconds = time.perf_counter() - start
         self._pace.record(max(sum(item.prompt_tokens for item in work) for work in works), seconds)
-        self._busy_seconds += seconds
+        if self._speculation:
+            self._speculation.propose(schedulers, works, seconds)
+        self._busy_seconds += time.perf_counter() - start
 
     def _await_work(self) -> bool:
         with self._changed:

@@ -1,14 +1,13 @@
 """Continuous batching with chunked prefill: picks each step's tokens, and keeps their pages."""
 
+from array import array
 from collections import Counter, deque
-from typing import Any, NamedTuple
-
-from numpy.typing import NDArray
+from typing import NamedTuple
 
 from kp.engine.pages import PagePool
 from kp.engine.sequence import Sequence
 from kp.errors import KpError
-from kp.program import Chunk
+from kp.program import Chunk, Results
 
 # Prompts this long expand a latent cache, which then costs less than attending to it absorbed. Nothing
 # but the prompt's length decides, so that neither load nor cache hits change a request's results.
@@ -18,11 +17,12 @@ EXPAND_FROM = 170
 class Work(NamedTuple):
     sequence: Sequence
     chunk: Chunk
+    drafted: int  # of its tokens, the last
 
     @property
     def prompt_tokens(self) -> int:
-        """Those beyond the one token that decoding takes."""
-        return len(self.chunk.tokens) // 4 - 1
+        """Those beyond what decoding takes."""
+        return len(self.chunk.tokens) // 4 - 1 - self.drafted
 
 
 class Scheduler:
@@ -46,6 +46,20 @@ class Scheduler:
     def has_prompts(self) -> bool:
         return bool(self.waiting) or any(len(one.tokens) - one.computed > 1 for one in self.running)
 
+    @property
+    def decode_tokens(self) -> int:
+        return sum(1 + len(sequence.draft) for sequence in self.running)
+
+    @property
+    def spare_outputs(self) -> int:
+        """The rows that drafts may take, leaving one for each request and for one that may arrive."""
+        return self._step_outputs - len(self.running) - len(self.waiting) - 1
+
+    def make_room(self, sequence: Sequence, drafted: int) -> int:
+        """How much of a draft the request has pages for. It gets more only if they are plentiful."""
+        self._grow(sequence, spare=len(self.running), ahead=drafted)
+        return min(drafted, len(sequence.pages) * self._page_tokens - len(sequence.tokens))
+
     def cached_tokens(self, sequence: Sequence) -> int:
         """How much of a new request's prompt the prefix cache has."""
         prefix, start = PagePool.ROOTS[self._expands(sequence)], 0
@@ -56,7 +70,7 @@ class Scheduler:
     def schedule(self, prompt_tokens: int) -> list[Work]:
         """The next step, in the order that the program needs; empty only if nothing is left to do.
 
-        It has a token for each running request, and at most this many more.
+        It has a token and the draft of each running request, and at most this many more.
         """
         for sequence in [sequence for sequence in self.running if sequence.cancelled]:
             self.end(sequence)
@@ -70,39 +84,36 @@ class Scheduler:
                 self.counts["preemptions"] += 1
 
         work: list[Work] = []
-        tokens, outputs = min(len(self.running) + prompt_tokens, self._step_tokens), self._step_outputs
+        tokens, outputs = min(self.decode_tokens + prompt_tokens, self._step_tokens), self._step_outputs
         # Those with one token to go come first, so that prompts never hold up an answer.
         queue = deque(sorted(self.running, key=lambda sequence: len(sequence.tokens) - sequence.computed > 1))
         while tokens and outputs and (chosen := queue.popleft() if queue else self._admit()):
             chunk = self._cut(chosen, tokens, outputs)
-            work.append(Work(chosen, chunk))
+            work.append(Work(chosen, chunk, len(chosen.draft)))
             tokens -= len(chunk.tokens) // 4
             outputs -= chunk.outputs
         return sorted(work, key=lambda item: item.chunk.expanded)
 
-    def record(self, work: list[Work], results: dict[str, NDArray[Any]]) -> None:
+    def record(self, work: list[Work], results: Results) -> None:
         row = 0
-        for sequence, chunk in work:
-            sequence.computed += len(chunk.tokens) // 4
-            # Pages are offered only to requests that would compute them in the same form.
-            offered = (
-                min(sequence.computed, sequence.prompt_length)
-                if self._expands(sequence)
-                else sequence.computed
-            )
-            while self._reuse and sequence.finished_pages < offered // self._page_tokens:
-                page = sequence.pages[sequence.finished_pages]
-                sequence.prefix = self.pool.finish(page, sequence.prefix, self._next_page_tokens(sequence))
-                sequence.finished_pages += 1
-            length = len(sequence.tokens)
+        for sequence, chunk, drafted in work:
+            length, accepted, failure = len(sequence.tokens), sequence.accepted, None
             try:
-                if chunk.outputs and sequence.accept(results, row, chunk.outputs):
-                    self.end(sequence)
+                done = chunk.outputs and sequence.accept(results, row, chunk.outputs)
             except KpError as error:
+                done, failure = True, error
+            accepted = sequence.accepted - accepted
+            self.counts["generated_tokens"] += len(sequence.tokens) - length
+            self.counts["drafted_tokens"] += drafted
+            self.counts["accepted_tokens"] += accepted
+            sequence.computed += len(chunk.tokens) // 4 - drafted + accepted
+            if failure:
                 for page in sequence.pages:
                     self.pool.forget(page)
-                self.end(sequence, error)
-            self.counts["generated_tokens"] += len(sequence.tokens) - length
+            elif self._reuse:
+                self._offer_pages(sequence)
+            if done:
+                self.end(sequence, failure)
             row += chunk.outputs
 
     def end(self, sequence: Sequence, error: BaseException | None = None) -> None:
@@ -136,12 +147,22 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return sequence
 
+    def _offer_pages(self, sequence: Sequence) -> None:
+        """Only to requests that would compute them in the same form."""
+        offered = (
+            min(sequence.computed, sequence.prompt_length) if self._expands(sequence) else sequence.computed
+        )
+        while sequence.finished_pages < offered // self._page_tokens:
+            page = sequence.pages[sequence.finished_pages]
+            sequence.prefix = self.pool.finish(page, sequence.prefix, self._next_page_tokens(sequence))
+            sequence.finished_pages += 1
+
     def _expands(self, sequence: Sequence) -> bool:
         return self._latent and sequence.prompt_length >= EXPAND_FROM
 
-    def _grow(self, sequence: Sequence, spare: int = 0) -> bool:
-        needed = -(-len(sequence.tokens) // self._page_tokens) - len(sequence.pages)
-        if needed and needed + spare > self.pool.available:
+    def _grow(self, sequence: Sequence, spare: int = 0, ahead: int = 0) -> bool:
+        needed = -(-(len(sequence.tokens) + ahead) // self._page_tokens) - len(sequence.pages)
+        if needed > 0 and needed + spare > self.pool.available:
             return False
         for _ in range(needed):
             sequence.pages.append(self.pool.allocate())
@@ -152,14 +173,17 @@ class Scheduler:
         expanded = start < prompt and self._expands(sequence)
         first = sequence.first_output
         stop = min(prompt if expanded else len(sequence.tokens), start + tokens, first + outputs)
-        wanted = max(stop - first, 0)
+        if len(sequence.draft) >= min(tokens, outputs):
+            sequence.draft = []
+        wanted = max(stop - first, 0) + len(sequence.draft)
         return Chunk(
-            sequence.tokens[start:stop].tobytes(),
+            (sequence.tokens[start:stop] + array("i", sequence.draft)).tobytes(),
             start,
             sequence.pages.tobytes(),
             wanted,
             expanded,
             sequence.sampling() if wanted else None,
+            sequence.tokens[min(stop, len(sequence.tokens) - 1)],
         )
 
     def _next_page_tokens(self, sequence: Sequence) -> bytes:
@@ -169,4 +193,4 @@ class Scheduler:
     def _release(self, sequence: Sequence) -> None:
         while sequence.pages:  # last first, so that a prefix outlasts what follows it
             self.pool.release(sequence.pages.pop())
-        sequence.computed = sequence.finished_pages = 0
+        sequence.computed, sequence.finished_pages, sequence.draft = 0, 0, []

@@ -4,14 +4,12 @@ import secrets
 import time
 from array import array
 from collections.abc import Callable, Iterable
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from kp.engine.blueprint import STEP_OUTPUTS
 from kp.errors import KpError
-from kp.program import Sampling
+from kp.program import Chunk, Results, Sampling
 from kp.request import FinishReason, SamplingParams, TokenLogprob, Usage
 
 _NO_TOKEN = -2  # see kernels/sample.pxi
@@ -33,6 +31,8 @@ class Sequence:
         self.error: BaseException | None = None
         self.computed = 0  # tokens whose cache is written
         self.pages = array("i")
+        self.draft: list[int] = []  # guesses at the next tokens, which its next chunk verifies
+        self.drafted = self.accepted = 0  # of those, so far
         self.finished_pages = 0
         self.prefix = 0  # the identity of the finished pages
         self.cached_tokens: int | None = None  # set at first admission
@@ -45,10 +45,25 @@ class Sequence:
         """The first position whose logits are wanted."""
         return len(self.tokens) - 1
 
+    @property
+    def draft_room(self) -> int:
+        """How many tokens are worth guessing now."""
+        return 0
+
+    def propose(self, draft: list[int]) -> None:
+        self.draft = draft
+
+    def draft_chunk(self, draft: list[int], state: int) -> Chunk:
+        """Has the draft layer guess the token after these guesses."""
+        token, position = (draft or self.tokens)[-1], self.computed - 1 + len(draft)
+        return Chunk(
+            array("i", [token]).tobytes(), position, self.pages.tobytes(), 1, False, _GREEDY, token, state
+        )
+
     def sampling(self) -> Sampling | None:
         return None
 
-    def accept(self, results: dict[str, NDArray[Any]], row: int, count: int) -> bool:
+    def accept(self, results: Results, row: int, count: int) -> bool:
         """Take these rows of a step's results. True if the sequence is complete."""
         return True
 
@@ -65,7 +80,7 @@ class Scoring(Sequence):
     def first_output(self) -> int:
         return self._scored
 
-    def accept(self, results: dict[str, NDArray[Any]], row: int, count: int) -> bool:
+    def accept(self, results: Results, row: int, count: int) -> bool:
         logits = results["logits"][row : row + count]
         if not np.isfinite(logits).all():
             raise _not_finite()
@@ -77,7 +92,8 @@ class Scoring(Sequence):
 class Generation(Sequence):
     """Scores the prompt if asked, then samples until an end token, the length limit, or `on_token` says so.
 
-    `on_token` hears of every sampled token, and `mask` gives the next one's. Neither may raise.
+    `on_token` hears of every sampled token, and `masks` gives one for the next token and one after each of
+    some guesses, for as long as they are allowed. Neither may raise.
     """
 
     def __init__(
@@ -88,7 +104,7 @@ class Generation(Sequence):
         max_context: int,
         on_token: Callable[[int], bool] | None,
         on_end: Callable[[], None],
-        mask: Callable[[], bytes] | None = None,
+        masks: Callable[[list[int]], list[bytes]] | None = None,
     ) -> None:
         super().__init__(prompt, on_end)
         self.finish_reason: FinishReason = "length"
@@ -100,22 +116,15 @@ class Generation(Sequence):
         self._end_tokens = end_tokens
         most = max_context if params.max_tokens is None else params.max_tokens
         self._longest = min(self.prompt_length + most, max_context)
-        self._on_token, self._mask = on_token, mask
+        self._on_token, self._masks = on_token, masks
+        self._draft_masks: list[bytes] = []
         self._submitted = self._first = self._last = time.perf_counter()
-        names = "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
-        settings = {name: float(getattr(params, name) or 0) for name in names}
-        self._penalized = [settings[name] for name in names[3:]] != [1, 0, 0]
-        settings |= {
-            "seed": secrets.randbits(64) if params.seed is None else params.seed % 2**64,
-            "top_k": min(max(params.top_k or 0, 0), 2**31),
-            "logprobs": -1 if params.logprobs is None else params.logprobs,
-            "given_logprobs": params.prompt_logprobs or 0,
-            "prompt_length": self.prompt_length,
-        }
-        bias = params.logit_bias or {}
-        self._sampling = Sampling(
-            settings, b"", array("i", bias).tobytes(), array("f", bias.values()).tobytes()
+        self._penalized = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (
+            1,
+            0,
+            0,
         )
+        self._sampling = _sampling(params, self.prompt_length)
 
     @property
     def output(self) -> list[int]:
@@ -124,7 +133,13 @@ class Generation(Sequence):
     @property
     def usage(self) -> Usage:
         counts = self.prompt_length, len(self.tokens) - self.prompt_length, self.cached_tokens or 0
-        return Usage(*counts, self._first - self._submitted, self._last - self._first)
+        return Usage(
+            *counts,
+            self._first - self._submitted,
+            self._last - self._first,
+            drafted_tokens=self.drafted,
+            accepted_tokens=self.accepted,
+        )
 
     @property
     def first_output(self) -> int:
@@ -135,21 +150,42 @@ class Generation(Sequence):
         """How many of the prompt's tokens still want a logprob."""
         return self.prompt_length - len(self.prompt_logprobs) if self.prompt_logprobs else 0
 
+    @property
+    def draft_room(self) -> int:
+        decoding = not self.ended and self.prompt_length <= self.computed == len(self.tokens) - 1
+        return self._longest - len(self.tokens) - 1 if decoding else 0
+
+    def propose(self, draft: list[int]) -> None:
+        if self._masks:
+            self._draft_masks = self._masks(draft)
+        self.draft = draft[: len(self._draft_masks) - 1] if self._masks else draft
+
     def sampling(self) -> Sampling:
         sampling = self._sampling
         if self._penalized:
-            sampling = sampling._replace(history=self.tokens.tobytes())
+            sampling = sampling._replace(history=(self.tokens + array("i", self.draft)).tobytes())
         if given := min(self._unscored, STEP_OUTPUTS):  # no step has more output rows
             start = self.first_output + 1
             sampling = sampling._replace(given=self.tokens[start : start + given].tobytes())
-        if self._mask:
-            sampling = sampling._replace(masks=(b"",) * given + (self._mask(),))
+        if self._masks:
+            masks = self._draft_masks if self.draft else self._masks([])
+            sampling = sampling._replace(masks=(b"",) * given + (*masks,))
         return sampling
 
-    def accept(self, results: dict[str, NDArray[Any]], row: int, count: int) -> bool:
-        return any(self._accept_row(results, index) for index in range(row, row + count))
+    def accept(self, results: Results, row: int, count: int) -> bool:
+        """The rows after a wrong guess are of another text."""
+        draft, self.draft = self.draft, []
+        self.drafted += len(draft)
+        for index in range(count):
+            right = [results["tokens"].item(row + index, 0)] == draft[index : index + 1]
+            self.accepted += right
+            if self._accept_row(results, row + index):
+                return True
+            if draft and not right:
+                break
+        return False
 
-    def _accept_row(self, results: dict[str, NDArray[Any]], row: int) -> bool:
+    def _accept_row(self, results: Results, row: int) -> bool:
         token = results["tokens"].item(row, 0)
         if token == _NO_TOKEN:
             raise KpError("logit_bias forbids every token that the answer's format allows next; loosen one.")
@@ -172,7 +208,23 @@ class Generation(Sequence):
         return len(self.tokens) >= self._longest
 
 
-def _scores(results: dict[str, NDArray[Any]], row: int, alternatives: int) -> TokenLogprob:
+def _sampling(params: SamplingParams, prompt_length: int) -> Sampling:
+    names = "temperature", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+    settings = {name: float(getattr(params, name) or 0) for name in names} | {
+        "seed": secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+        "top_k": min(max(params.top_k or 0, 0), 2**31),
+        "logprobs": -1 if params.logprobs is None else params.logprobs,
+        "given_logprobs": params.prompt_logprobs or 0,
+        "prompt_length": prompt_length,
+    }
+    bias = params.logit_bias or {}
+    return Sampling(settings, b"", array("i", bias).tobytes(), array("f", bias.values()).tobytes())
+
+
+_GREEDY = _sampling(SamplingParams(temperature=0), 0)
+
+
+def _scores(results: Results, row: int, alternatives: int) -> TokenLogprob:
     stop = 1 + min(alternatives, results["logits"].shape[1])
     tokens, scores = (results[name][row, :stop].tolist() for name in ("tokens", "logprobs"))
     return TokenLogprob(tokens[0], scores[0], dict(zip(tokens[1:], scores[1:], strict=True)))

@@ -1,6 +1,7 @@
 """Spreads a model's routed experts over the hosts and workers at hand."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from math import ceil
 from typing import NamedTuple, TypeVar
 
@@ -15,7 +16,7 @@ from kp.engine.load_file import read_load
 from kp.errors import KpError, WorkerError
 from kp.numa.topology import Seat, Topology
 from kp.plan import Copies, Holder, Shard, Spread, in_runs
-from kp.program import Op, Program
+from kp.program import Op, Program, Stage
 
 T = TypeVar("T")
 
@@ -44,10 +45,10 @@ class Router(NamedTuple):
 
 
 def routers(whole: Program) -> dict[str, Router]:
-    """By the name of their tensors, in the order of the layers."""
+    """The main step's, by the name of their tensors, in the order of the layers."""
     found = {}
     for op, following in zip(whole.ops, whole.ops[1:], strict=False):
-        if op.kind == "route":
+        if op.kind == "route" and op.stage is Stage.MAIN:
             found[op.reads["router"]] = Router(op, following.out.width)
     return found
 
@@ -86,7 +87,19 @@ def first_fit(config: Config, options: Options, machines: Sequence[Machine], fit
 
 
 def spreads(config: Config, options: Options, machines: Sequence[Machine]) -> Iterator[Spread]:
-    """From the fastest to the one that needs least memory: fewer copies, then shares by memory."""
+    """From the fastest to the one that needs least memory. Unless it is asked for, the draft layer may go."""
+    mtp = options.speculate in ("auto", "mtp") and models.build(config).draft is not None
+    if options.speculate == "mtp" and not mtp:
+        raise KpError("this model has no draft layer (num_nextn_predict_layers); leave speculate at auto.")
+    tried = []
+    for spread in _spreads(config, options, machines):
+        tried.append(spread)
+        yield replace(spread, mtp=mtp)
+    yield from tried if mtp and options.speculate == "auto" else ()
+
+
+def _spreads(config: Config, options: Options, machines: Sequence[Machine]) -> Iterator[Spread]:
+    """With fewer and fewer copies, and then with shares by memory."""
     threads = tuple(threads_of(machine.seats) for machine in machines)
     modes = options.record_load is not None, options.uniform_routing
     if len(machines) == 1 and options.expert_load is None:

@@ -27,6 +27,8 @@ class Stats:
     prompt_tokens: int = _counter("Prompt tokens of the requests that have started.")
     cached_tokens: int = _counter("Of those, taken from the prefix cache.")
     generated_tokens: int = _counter("Tokens generated.")
+    drafted_tokens: int = _counter("Tokens guessed ahead, and verified.")
+    accepted_tokens: int = _counter("Of those, the right ones.")
     preemptions: int = _counter("Times that a request gave up its pages because the cache was full.")
     failure: str | None = None  # why the engine has stopped, if it has
 

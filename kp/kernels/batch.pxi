@@ -33,7 +33,7 @@ cdef class Batch:
         self.chunks = chunks
         for kind in range(ROW_SETS):
             self.sets[kind] = Rows(0, self.rows[kind // SUBSETS], 0, self.segments[kind // SUBSETS], False, 0)
-        for tokens, position, pages, outputs, expanded, sampling in chunks:
+        for tokens, position, pages, outputs, expanded, sampling, following, state in chunks:
             memset(&segment, 0, sizeof(segment))
             segment.position = position
             segment.count = len(tokens) // 4
@@ -49,7 +49,8 @@ cdef class Batch:
                 segment.bias_values = <float*><char*><bytes?>sampling.bias_values
                 segment.biases = len(sampling.bias_tokens) // 4
             first = self.sets[0].count
-            self.add(0, segment, <int32_t*><char*>tokens, first, expanded)
+            self.add(0, segment, <int32_t*><char*>tokens, first if state is None else state, expanded)
+            self.follow(self.rows[0] + first, segment.count, following, outputs if state is None and sampling else 0)
             if outputs:
                 first += segment.count - outputs
                 segment.position += segment.count - outputs
@@ -58,6 +59,14 @@ cdef class Batch:
                 if sampling is not None:
                     first = self.sets[SUBSETS].count - outputs
                     self.steer(self.rows[1] + first, outputs, sampling.given, sampling.masks)
+
+    cdef void follow(self, Row* rows, isize count, isize following, isize drawn) noexcept:
+        """Before the chunk's outputs are added, of which `drawn` draw a token."""
+        cdef isize i
+        for i in range(count):
+            rows[i].following = rows[i + 1].token if i + 1 < count else following
+        for i in range(drawn):
+            rows[count - drawn + i].drawn = self.sets[SUBSETS].count + i
 
     cdef int steer(self, Row* rows, isize count, bytes given, tuple masks) except -1:
         cdef isize i
@@ -83,13 +92,14 @@ cdef class Batch:
         cdef Rows* absorbed = whole + 1
         cdef Rows* rest = whole + 2  # only its segments are used
         cdef Segment* stored = self.segments[kind] + whole.segments
+        cdef Row* rows = self.rows[kind] + whole.count
         cdef isize i
         if not 0 < segment.count <= self.capacity[kind] - whole.count or (rest.segments and not expanded):
             raise ValueError("a step is too large, or its chunks are out of order")
         segment.row = whole.count
         stored[0] = segment
         for i in range(segment.count):
-            self.rows[kind][whole.count + i] = Row(stored, segment.position + i, tokens[i], source + i, NULL, NULL)
+            rows[i] = Row(stored, segment.position + i, tokens[i], source + i, 0, -1, NULL, NULL)
         whole.count += segment.count
         whole.segments += 1
         if expanded:

@@ -12,6 +12,7 @@ cdef union Arguments:
     Encode encode
     Index index
     Matmul matmul
+    Normalise normalise
     Reduce reduce
     Reply reply
     Route route
@@ -47,6 +48,8 @@ cdef int set_op(Op* op, str kind, dict arguments) except -1:
         op.kernel, op.arguments.index = run_index, arguments
     elif kind == "matmul":
         op.kernel, op.arguments.matmul = run_matmul, arguments
+    elif kind == "normalise":
+        op.kernel, op.arguments.normalise = run_normalise, arguments
     elif kind == "post":
         op.kernel = run_post
     elif kind == "reduce":

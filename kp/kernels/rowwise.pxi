@@ -4,7 +4,14 @@ cdef struct Embed:
     View table
     Format format
     float factor
+    View drawn  # width 0, or the step's tokens: then each row takes the token that follows it
     View out
+
+
+cdef inline isize token_of(const Embed* op, const Row* row) noexcept nogil:
+    if op.drawn.width == 0:
+        return row.token
+    return row.following if row.drawn < 0 else max((<int32_t*>at(&op.drawn, row.drawn, 0))[0], 0)
 
 
 cdef void run_embed(const void* arguments, Thread* t) noexcept nogil:
@@ -13,7 +20,7 @@ cdef void run_embed(const void* arguments, Thread* t) noexcept nogil:
     cdef const char* held
     cdef float scale = 1
     for row in range(first_of(t, t.rows.count), stop_of(t, t.rows.count)):
-        held = at(&op.table, t.rows.row[row].token, 0)
+        held = at(&op.table, token_of(op, t.rows.row + row), 0)
         if op.format == INT8:  # a row ends with its scale
             memcpy(&scale, held + op.out.width, sizeof(float))
         widen(op.format, held, floats_at(&op.out, row, 0), op.out.width, op.factor * scale)
@@ -38,6 +45,23 @@ cdef inline void apply_gain(const float* x, const float* gain, float factor, flo
     cdef isize i
     for i in range(count):
         out[i] = x[i] * factor * gain[i]
+
+
+cdef struct Normalise:  # an RMS norm that stays in floats
+    View x
+    bint by_source  # x's rows are found as in Row.source
+    uintptr_t gain
+    float epsilon
+    View out
+
+
+cdef void run_normalise(const void* arguments, Thread* t) noexcept nogil:
+    cdef const Normalise* op = <Normalise*>arguments
+    cdef const float* x
+    cdef isize row
+    for row in range(first_of(t, t.rows.count), stop_of(t, t.rows.count)):
+        x = floats_at(&op.x, t.rows.row[row].source if op.by_source else row, 0)
+        apply_gain(x, <float*>op.gain, inverse_rms(x, op.x.width, op.epsilon), floats_at(&op.out, row, 0), op.x.width)
 
 
 cdef struct Encode:  # each head of x, RMS-normalised if there is a gain, encoded for one or two products

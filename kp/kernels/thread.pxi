@@ -35,7 +35,9 @@ cdef struct Row:
     const Segment* segment
     isize position
     isize token
-    isize source  # its index among all the tokens of the step
+    isize source  # its index among all the tokens of the step; in a draft step, of the state that it reads
+    isize following  # the next token, unless it is drawn
+    isize drawn  # the output row that draws it, or -1
     # Of an output row, or NULL:
     const int32_t* given  # the next token, to score instead of drawing one
     const uint32_t* mask  # a bit for each token that may be drawn

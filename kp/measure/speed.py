@@ -32,6 +32,8 @@ class Round:
     limits: cost.Limits
     speeds: dict[Phase, Speed]
     profiles: dict[Phase, dict[str, float]]  # seconds by op, of all the prefill and of one decode step
+    drafted_tokens: float
+    accepted_tokens: float
 
 
 def warm_up(llm: "LLM", lengths: Sequence[int]) -> None:
@@ -69,7 +71,13 @@ def measure(llm: "LLM", lengths: Sequence[int], steps: int, apart: bool = False)
     if steps:
         context = sum(map(len, prompts)) // batch + steps // 2
         speeds["decode"] = speed(decode_speed(decoded), cost.Load(batch, context, 1))
-    return Round(limits, speeds, profiles)
+    return Round(
+        limits,
+        speeds,
+        profiles,
+        sum(u.drafted_tokens for u in decoded),
+        sum(u.accepted_tokens for u in decoded),
+    )
 
 
 def medians(rounds: Sequence[Round]) -> Round:
@@ -84,6 +92,7 @@ def medians(rounds: Sequence[Round]) -> Round:
             phase: {op: median(one.profiles[phase][op] for one in rounds) for op in profile}
             for phase, profile in rounds[0].profiles.items()
         },
+        *_medians([(one.drafted_tokens, one.accepted_tokens) for one in rounds]),
     )
 
 
@@ -94,6 +103,11 @@ def decode_speed(usages: list[Usage]) -> float:
     waves a step apart. Each wave after the first is a step of the last request's outside this span.
     """
     start = max(usage.first_token_seconds for usage in usages)
+    if any(usage.accepted_tokens for usage in usages):  # they end apart, so all their time counts
+        span = max(u.first_token_seconds + u.decode_seconds for u in usages) - min(
+            u.first_token_seconds for u in usages
+        )
+        return sum(usage.completion_tokens - 1 for usage in usages) / span
     ends = sorted(usage.first_token_seconds + usage.decode_seconds for usage in usages)
     steps = usages[0].completion_tokens - 1
     if ends[0] <= start:

@@ -7,9 +7,11 @@ from kp.checkpoint.config import Config
 from kp.checkpoint.formats import declared_4_bit
 from kp.models.attention import Attention
 from kp.models.checks import only, require
+from kp.models.draft import Draft
 from kp.models.feedforward import MLP, MoE
+from kp.models.layer import Layer
 from kp.models.weights import Weights
-from kp.program import Block, Program
+from kp.program import Program
 
 MOST_LAYERS = 1024
 
@@ -28,7 +30,9 @@ class Decoder:
         weights: Weights,
         layer: Callable[[int, Weights], tuple[Attention, MLP | MoE]],
         multipliers: Multipliers | None = None,
+        drafts: bool = False,
     ) -> None:
+        """`drafts` says that the layer after the last is DeepSeek's draft layer."""
         only(config, "hidden_act", "silu")
         only(config, "mlp_bias", False)
         self.vocab_size, hidden = config.size("vocab_size"), config.size("hidden_size")
@@ -41,42 +45,31 @@ class Decoder:
         self.final_gain = weights.weight("model.norm", hidden)
         count = config.size("num_hidden_layers")
         require(config, count <= MOST_LAYERS, f"num_hidden_layers is above {MOST_LAYERS}")
-        self._weights, self._hidden, self._layer = weights, hidden, layer
-        self.layers = [self.layer(index) for index in range(count)]
-        self._dense = not any(isinstance(mlp, MoE) for _, mlp, _ in self.layers)
+
+        def build(index: int) -> Layer:
+            scope = weights.under(f"model.layers.{index}")
+            gains = [scope.weight(name, hidden) for name in ("input_layernorm", "post_attention_layernorm")]
+            return Layer(*layer(index, scope), gains, self.epsilon, self.multipliers.residual)
+
+        self.layers = [*map(build, range(count))]
+        self.draft = Draft(weights.under(f"model.layers.{count}"), hidden, build(count)) if drafts else None
         self._trained = declared_4_bit(config.values)
 
-    def layer(self, index: int) -> tuple[Attention, MLP | MoE, list[Block]]:
-        """A layer's parts, and the gains of the norms before them. It may lie past the main step's."""
-        scope = self._weights.under(f"model.layers.{index}")
-        gains = [scope.weight(name, self._hidden) for name in ("input_layernorm", "post_attention_layernorm")]
-        return *self._layer(index, scope), gains
-
     def emit(self, p: Program) -> Program:
-        """Write the main step."""
-        factor, p.trained = self.multipliers.residual, self._trained or p.trained
+        """Write the main step, and the draft step if the plan has one."""
+        p.trained = self._trained or p.trained
+        draft = self.draft if p.shard.spread.mtp else None
+        dense = not any(isinstance(layer.mlp, MoE) for layer in self.layers)
         residual = p.embed(self.embedding, self.multipliers.embedding)
-        for index, (attention, mlp, gains) in enumerate(self.layers):
-            stored = attention.store(p, p.norm(residual, gains[0], self.epsilon))
-            if index == len(self.layers) - 1:  # later tokens need only this layer's cache
+        for layer in self.layers:
+            stored = layer.store(p, residual)
+            if layer is self.layers[-1] and not draft:  # later tokens need only this layer's cache
                 residual = p.outputs_of(residual)
                 stored = replace(stored, queries=p.outputs_of(stored.queries))
-            heads, columns = attention.attend(p, stored)
-            total = p.partial(residual)
-            p.add_product(
-                "o_proj", heads, p.weight([[attention.output.take_columns(columns)]]), total, factor
-            )
-            p.reduce(total, residual)
-
-            total = p.partial(residual)
-            mlp.add(
-                p,
-                p.norm(residual, gains[1], self.epsilon),
-                total,
-                factor,
-                bulk=isinstance(mlp, MoE) or self._dense,
-            )
-            p.reduce(total, residual)
-        x = p.norm(residual, self.final_gain, self.epsilon)
+            layer.finish(p, stored, residual, dense)
+        x = p.norm(p.outputs_of(residual) if draft else residual, self.final_gain, self.epsilon)
         p.sample(p.host_linear("head", x, [self.head], self.multipliers.logits))
+        if draft:
+            p.normalise(residual, self.final_gain, self.epsilon, residual)
+            draft.emit(p, residual)
         return p

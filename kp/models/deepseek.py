@@ -29,7 +29,7 @@ def decoder(
             return attends, MLP.named(mlp, hidden, config.size("intermediate_size"))
         return attends, _moe(config, mlp, routing)
 
-    return Decoder(config, weights, layer)
+    return Decoder(config, weights, layer, drafts=config.count("num_nextn_predict_layers", 0) > 0)
 
 
 def _moe(config: Config, weights: Weights, routing: Routing) -> MoE:

@@ -42,7 +42,7 @@ class MoE:
         copies = p.shard.copies(self.router.tensor, logits.width)
         slices = p.shard.slices(copies, self.width)
         experts = Sliced(p, "experts", lambda index: self.expert(copies[index].expert), slices, factor, bulk)
-        if p.shard.spread.hosts == 1:
+        if not p.shard.spread.travels(self.router.tensor):
             if shared:  # here, it fills the wait for the other workers' logits
                 shared.down(shared.up(x), total)
             choices = p.route(logits, self.routing, self.router.tensor)

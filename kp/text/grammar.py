@@ -1,9 +1,11 @@
 """Holds an answer to a grammar, token by token, through llguidance. Imported only when one is asked for."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
+from kp.errors import KpError
 from kp.text import lark
 from kp.text.parser import Syntax
 from kp.text.schema import Schema
@@ -25,6 +27,16 @@ class Grammar:
         self._matcher.consume_token(token)
         self.mask = self._next_mask()
         return self._matcher.is_stopped()
+
+    def masks(self, draft: list[int]) -> list[bytes]:
+        """The next token's, and one after each of these guesses while they are allowed. Nothing advances."""
+        masks, ahead = [self.mask], self.copy() if draft else self
+        with suppress(KpError):  # it comes again if the model does go that way
+            for token in draft:
+                if not ahead.mask[token // 8] >> token % 8 & 1 or ahead.advance(token):
+                    break
+                masks.append(ahead.mask)
+        return masks
 
     def _next_mask(self) -> bytes:
         matcher = self._matcher
