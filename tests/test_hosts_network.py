@@ -48,8 +48,8 @@ def wide(tmp_path_factory):
     return tiny.write(tmp_path_factory.mktemp("wide"), "deepseek", hidden_size=1024, n_routed_experts=32)
 
 
-def start(net, mpiexec, folder):
-    command = net.on(1, sys.executable, "-c", FRONT_END, folder, ",".join(net.hosts))
+def start(net, mpiexec, folder, hosts=None):
+    command = net.on(1, sys.executable, "-c", FRONT_END, folder, ",".join(hosts or net.hosts))
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     process = subprocess.Popen(command, env=net.environment(mpiexec), **pipes)
     assert process.stdout.readline() == "loaded\n"
@@ -68,7 +68,8 @@ def test_tcp_gives_one_hosts_answers_with_the_planned_traffic(wide, tmp_path, py
         expected = [
             [one.logprob for one in c.logprobs] for c in llm.generate(prompts, tiny.params(16, temperature=0))
         ]
-    with network.network(tmp_path) as net, start(net, mpiexec, wide) as process:
+    hosts = "10.77.0.2", "localhost"  # ranks must keep this order, though the launcher's own host is last
+    with network.network(tmp_path) as net, start(net, mpiexec, wide, hosts) as process:
         before = net.moved_bytes(2)
         answers = json.loads(ask(process, prompts))
         moved = net.moved_bytes(2) - before

@@ -10,6 +10,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
 
 from kp.errors import KpError
@@ -34,17 +35,25 @@ def find_launcher() -> list[str]:
 class Job:
     """A rank for each name, in their order. Equal names must be neighbours, as launchers make them."""
 
-    def __init__(self, hosts: Sequence[str], command: Sequence[str], environment: Mapping[str, str]) -> None:
-        launcher = find_launcher()
+    def __init__(
+        self, hosts: Sequence[str], commands: Mapping[str, Sequence[str]], environment: Mapping[str, str]
+    ) -> None:
+        """`commands` are by host. Given one for all, Open MPI would number this machine's ranks first."""
+        launcher, counts = find_launcher(), Counter(hosts)
         asked = subprocess.run([launcher[0], "--version"], capture_output=True, text=True, errors="replace")
-        slots = ",".join(f"{name}:{count}" for name, count in Counter(hosts).items())
+        slots = {name: f"{name}:{count}" for name, count in counts.items()}
+        own = {name: ["-n", str(count), "-wdir", "/"] for name, count in counts.items()}
         if "HYDRA" in asked.stdout or "Intel(R) MPI" in asked.stdout:  # MPICH and its kin
-            library, flags = "libmpi.so.12", ["-hosts", slots, "-bind-to", "none"]
+            library, flags = "libmpi.so.12", ["-hosts", ",".join(slots.values()), "-bind-to", "none"]
         elif "Open MPI" in asked.stdout or "OpenRTE" in asked.stdout:
-            library, flags = "libmpi.so.40", ["--host", slots, "--bind-to", "none", "--oversubscribe"]
+            library, flags = "libmpi.so.40", ["--bind-to", "none", "--oversubscribe"]
             flags += ["--allow-run-as-root"] if os.geteuid() == 0 else []
-            for name in (*environment, "MPI4PY_LIBMPI", *filter(_is_passed_on, os.environ)):
-                flags += ["-x", name]  # by name: a command line would show the values to every user
+            # By name: a command line would show the values to every user.
+            passed = (*environment, "MPI4PY_LIBMPI", *filter(_is_passed_on, os.environ))
+            given = [value for flag, value in pairwise(launcher) if flag == "-x"]  # each holds for one part
+            exports = [word for one in (*given, *passed) for word in ("-x", one)]
+            for name in own:
+                own[name] += ["--host", slots[name], *exports]
         else:
             raise KpError(
                 f"{launcher[0]} is not the mpiexec of MPICH, MVAPICH or Open MPI; set KP_MPIEXEC to one."
@@ -52,9 +61,10 @@ class Job:
         # The launcher's own library: with another, every rank would think itself alone.
         prefix = Path(launcher[0]).resolve().parents[1]
         libraries = os.pathsep.join([*(str(prefix / lib / library) for lib in ("lib", "lib64")), library])
+        parts = [word for name in own for word in (":", *own[name], *commands[name])]
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [*launcher, *flags, "-n", str(len(hosts)), "-wdir", "/", *command],
+            [*launcher, *flags, *parts[1:]],
             env={"MPI4PY_LIBMPI": libraries} | os.environ | dict(environment),
             stdin=subprocess.DEVNULL,
             stdout=self._output,

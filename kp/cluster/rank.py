@@ -233,4 +233,4 @@ def main() -> None:
     index = next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), None)
     if index is None:
         sys.exit("kp: a rank is started by mpiexec; run kp with --hosts.")
-    Rank(index, json.loads(sys.argv[1]).split(",")[index]).serve()
+    Rank(index, json.loads(sys.argv[1])).serve()

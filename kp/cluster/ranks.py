@@ -47,14 +47,16 @@ class Ranks:
         self._readable, self._hung_up = (self._held.enter_context(select.epoll()) for _ in range(2))
         secret = secrets.token_hex(32)
         with ExitStack() as stack:
-            addresses = [_address_towards(name) for name in hosts]
+            addresses = {name: _address_towards(name) for name in hosts}
             doors = {
-                a: stack.enter_context(socket.create_server((a, 0), backlog=len(hosts))) for a in {*addresses}
+                a: stack.enter_context(socket.create_server((a, 0), backlog=len(hosts)))
+                for a in {*addresses.values()}
             }
-            command = python_command(
-                "kp.cluster", ",".join(f"{a}:{doors[a].getsockname()[1]}" for a in addresses)
-            )
-            self._job = Job(hosts, command, python_environment() | {SECRET: secret})
+            commands = {
+                name: python_command("kp.cluster", f"{a}:{doors[a].getsockname()[1]}")
+                for name, a in addresses.items()
+            }
+            self._job = Job(hosts, commands, python_environment() | {SECRET: secret})
             try:
                 self._accept([*doors.values()], secret)
             except BaseException:
