@@ -12,8 +12,10 @@ import inspect
 import json
 import shlex
 import urllib.request
+from contextlib import nullcontext
 from pydoc_data.topics import topics
 from statistics import median
+from unittest.mock import patch
 
 from kp import LLM, SamplingParams
 
@@ -53,9 +55,11 @@ TASKS = {
 }
 
 
-def kp_speed(llm: LLM, prompts: list[list[int]], params: SamplingParams) -> tuple[float, float]:
+def kp_speed(llm: LLM, prompts: list[list[int]], params: SamplingParams, drafts: bool) -> tuple[float, float]:
     """Tokens a second from the first token, and the share of drafted tokens that were accepted."""
-    usages = [completion.usage for completion in llm.generate(prompts, params)]
+    # On one load, since two of the same model differ in speed by where their memory lies.
+    with nullcontext() if drafts else patch.object(llm._engine, "_speculation", None):
+        usages = [completion.usage for completion in llm.generate(prompts, params)]
     seconds = max(usage.first_token_seconds + usage.decode_seconds for usage in usages)
     seconds -= min(usage.first_token_seconds for usage in usages)
     accepted = sum(usage.accepted_tokens for usage in usages) / max(sum(u.drafted_tokens for u in usages), 1)
@@ -84,17 +88,18 @@ def main() -> None:
     params = SamplingParams(max_tokens=args.tokens, temperature=0)
 
     print(f"| Task | {' | '.join([*peers, 'kp, off', 'kp, auto'])} | auto over off | Accepted |")
-    with LLM(args.model, speculate="off") as plain, LLM(args.model) as drafting:
+    with LLM(args.model) as llm:
         for task in args.task or TASKS:
             texts = TASKS[task]
             if args.batch > 1:
                 texts = [f"{texts[i % len(texts)]}\n\n(Request {i + 1})" for i in range(args.batch)]
-            prompts = [[*plain.prepare([{"role": "user", "content": text}]).token_ids] for text in texts]
+            prompts = [[*llm.prepare([{"role": "user", "content": text}]).token_ids] for text in texts]
+            llm.generate(prompts, SamplingParams(max_tokens=1))  # both sides find them cached
             rows = []
             for _ in range(args.rounds):
                 for group in [prompts] if args.batch > 1 else ([prompt] for prompt in prompts):
                     theirs = [peer_speed(url, group[0], args.tokens) for url in peers.values()]
-                    (off, _), (auto, accepted) = (kp_speed(llm, group, params) for llm in (plain, drafting))
+                    (off, _), (auto, accepted) = (kp_speed(llm, group, params, on) for on in (False, True))
                     rows.append([*theirs, off, auto, auto / off, accepted])
             *speeds, ratio, accepted = map(median, zip(*rows, strict=True))
             cells = [task, *(f"{speed:.1f}" for speed in speeds), f"{ratio:.3f}", f"{accepted:.0%}"]

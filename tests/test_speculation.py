@@ -60,7 +60,8 @@ def eager(monkeypatch):
         return [draw.randint(0, min(len(offer.chances), 7)) for offer in offers]
 
     monkeypatch.setattr(Speculation, "_choose", choose)
-    monkeypatch.setattr("kp.engine.speculation._WORTH_A_LOOK", 0)
+    for threshold in ("_WORTH_A_LOOK", "_HOPELESS"):
+        monkeypatch.setattr(f"kp.engine.speculation.{threshold}", 0)
     monkeypatch.setenv("KP_MPIEXEC", network.MPICH)
 
 

@@ -38,8 +38,8 @@ class Lookup:
         self._seen = len(tokens)
         self._next, self._length = match(tokens, _LENGTHS[-1])
 
-    def follow(self) -> None:
-        """Take in the tokens that have been added."""
+    def follow(self) -> float:
+        """Take in the tokens that have been added. Returns the chance that the next guess is right."""
         tokens = self._tokens
         for index in range(self._seen, len(tokens)):
             if self._length:
@@ -48,6 +48,7 @@ class Lookup:
         if self._seen < len(tokens) and self._length < _TRUSTED_FROM:
             self._next, self._length = self._match(tokens, _LENGTHS[-1])
         self._seen = len(tokens)
+        return self._odds.chance(_case(self._length)) if self._length else 0
 
     def chances(self) -> Iterator[float]:
         """That each token of the draft is right, if those before it are. There is no end to them."""

@@ -25,7 +25,8 @@ from kp.program import Chunk, Results
 
 MOST_DRAFTED = 31  # tokens for one request in one step
 MTP_PRIORS = 0.8, 0.6, 0.5  # that each further token from the draft layer is right
-_WORTH_A_LOOK = 0.1  # the chance below which no row is cheap enough
+_WORTH_A_LOOK = 0.7  # of the first extra row's cost: a draft whose first token has less chance is not weighed
+_HOPELESS = 0.05
 _MARGIN = 1.03  # the gain that a step must promise, for what the estimates miss
 
 
@@ -57,8 +58,12 @@ class Speculation:
     def propose(self, schedulers: Many[Scheduler], works: Many[list[Work]], seconds: float) -> None:
         """Once a step of this length has been recorded."""
         self._time(works, seconds)
-        offers = [offer for host, work in enumerate(works) for offer in self._offers(host, work)]
         batch = sum(len(scheduler.running) for scheduler in schedulers)
+        least = _WORTH_A_LOOK * self._costs[batch.bit_length()].first_slope
+        if not (
+            offers := [offer for host, work in enumerate(works) for offer in self._offers(host, work, least)]
+        ):
+            return
         counts = self._choose(offers, batch, [scheduler.spare_outputs for scheduler in schedulers])
         drafts = [
             self._lookup(offer.sequence).draft(count) if count and offer.state is None else []
@@ -77,7 +82,7 @@ class Speculation:
             self._costs[batch.bit_length()].learn(self._before[1], growth, seconds / self._before[2])
         self._before = batch, growth, seconds
 
-    def _offers(self, host: int, work: list[Work]) -> Iterator[_Offer]:
+    def _offers(self, host: int, work: list[Work], least: float) -> Iterator[_Offer]:
         row = 0
         for sequence, chunk, _ in work:
             first, row = row, row + len(chunk.tokens) // 4
@@ -85,15 +90,15 @@ class Speculation:
                 continue
             record = self._record(sequence)
             kinds: list[tuple[int | None, Iterable[float]]] = []
-            if record.lookup:
-                record.lookup.follow()
+            if record.lookup and record.lookup.follow() > least:
                 kinds.append((None, record.lookup.chances()))
             if self._mtp:
                 self._score(record, sequence)
+            if self._mtp and record.mtp.chance(0) > least:
                 state = first + sequence.computed - 1 - chunk.position
                 kinds.append((state, map(record.mtp.chance, range(len(MTP_PRIORS)))))
             offers = (_Offer(host, sequence, state, _accepted(chances, room)) for state, chances in kinds)
-            if (best := max(offers, key=lambda offer: sum(offer.chances[:2]))).chances:
+            if kinds and (best := max(offers, key=lambda offer: sum(offer.chances[:2]))).chances:
                 yield best
 
     def _choose(self, offers: list[_Offer], batch: int, room: list[int]) -> list[int]:
@@ -167,4 +172,4 @@ class Speculation:
 
 
 def _accepted(chances: Iterable[float], most: int) -> list[float]:
-    return [*takewhile(lambda chance: chance >= _WORTH_A_LOOK, islice(accumulate(chances, mul), most))]
+    return [*takewhile(lambda chance: chance >= _HOPELESS, islice(accumulate(chances, mul), most))]

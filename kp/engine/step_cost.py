@@ -21,6 +21,7 @@ class StepCost:
     def __init__(self) -> None:
         self._slopes = np.full(_OCTAVES, _PRIOR)
         self._covariance = _DOUBT**2 * (np.eye(_OCTAVES) + 1) / 2  # neighbours are alike
+        self.first_slope = _PRIOR
 
     def relative(self, growth: NDArray[np.float64]) -> NDArray[np.float64]:
         """The time of steps with this many rows for each request, over that of one with one."""
@@ -36,6 +37,7 @@ class StepCost:
         limit = 2 * math.sqrt(variance)  # now and then a step is held up
         self._slopes += spread / variance * min(max(math.log(slower) - change @ self._slopes, -limit), limit)
         self._covariance -= np.outer(spread, spread) / variance
+        self.first_slope = min(self._slopes.item(0), _STEEPEST)
 
 
 def _spans(growth: NDArray[np.float64]) -> NDArray[np.float64]:
