@@ -10,7 +10,7 @@ ruff format --check
 find kp \( -name '*.pyx' -o -name '*.pxi' \) -exec cython-lint {} +
 mypy
 mypy scripts
-pytest "$@"
+pytest --numprocesses 2 "$@"
 
 # Without arguments, the kernels' tests run again under AddressSanitizer, on the best instruction set.
 if (($# == 0)); then
@@ -19,5 +19,6 @@ if (($# == 0)); then
   export KP_CHECKED=1
   KP_BUILD_ISAS=$best python setup.py --quiet build_ext --inplace --build-lib build/checked
   # An abort would lose a report that pytest had captured by descriptor.
-  LD_PRELOAD=$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 pytest --capture=sys tests/kernels
+  LD_PRELOAD=$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
+    pytest --numprocesses 2 --capture=sys tests/kernels
 fi

@@ -9,6 +9,14 @@ import psutil
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file's tests run in one process, to share its fixtures. So do the files that need gigabytes."""
+    for item in items:
+        large = item.path.stem in ("test_accuracy", "test_memory", "test_models")
+        item.add_marker(pytest.mark.xdist_group("large" if large else item.path.stem))
+
+
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The folder of one of tiny.CONFIGS. It is shared: copy it before changing it."""

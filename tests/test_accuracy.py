@@ -86,3 +86,14 @@ def test_an_int8_cache_adds_little_divergence(reference):
 
     print(f"\n{GRANITE}: KL {narrow:.5f} with an int8 cache, {default:.5f} with bf16")
     assert 0 < narrow - default <= 0.002
+
+
+def test_int4_is_no_larger_and_no_further_than_q4_k_m(reference):
+    """llama.cpp's file of Granite has 822 MB, and docs/models.md compares the two on one text."""
+    tokens, logprobs, _ = reference(GRANITE)
+    with LLM(GRANITE, "int4", cache_tokens=1024) as llm:
+        divergence = mean_divergence(logprobs, (torch.from_numpy(llm.logits(text)) for text in tokens))
+        held = sum(footprint.weights for footprint in llm.host.blueprint.footprints())
+
+    print(f"\n{GRANITE} in int4: KL {divergence:.4f}, {held / 1e6:.0f} MB")
+    assert divergence < 0.080 and held < 822e6
