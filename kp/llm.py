@@ -25,8 +25,8 @@ from kp.engine.sequence import Scoring
 from kp.engine.spreading import routers_of
 from kp.engine.stats import ExpertLoad, Stats
 from kp.errors import KpError
+from kp.ops import Format, Precision
 from kp.prepare import Preparer
-from kp.program import Format, Precision
 from kp.reply import Reply
 from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, SamplingParams
 from kp.text.messages import check as check_messages

@@ -2,8 +2,9 @@
 
 from typing import Any
 
+from kp.ops import INTEGER_FORMATS, Buffer, Format, Home, Only, Op, Tensor
 from kp.plan import Copies
-from kp.program import INTEGER_FORMATS, Buffer, Format, Home, Only, Op, Program, Tensor
+from kp.program import Program
 
 
 class Visits:

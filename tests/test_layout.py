@@ -13,7 +13,7 @@ from kp.checkpoint.config import Config
 from kp.cpu.layout import LINE_BYTES, Capacity
 from kp.cpu.passes import touched
 from kp.engine.blueprint import Design
-from kp.program import Buffer, Home
+from kp.ops import Buffer, Home
 
 PAGES = 5
 

@@ -8,8 +8,8 @@ import pytest
 import tiny
 
 from kp import LLM
+from kp.ops import Home
 from kp.plan import Shard
-from kp.program import Home
 
 FP32_BOUND = 1e-4
 # Absorbed; expanded, with decoding that crosses into a second span; and more than one step.

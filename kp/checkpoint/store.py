@@ -13,8 +13,8 @@ from typing import Any, NamedTuple, get_args
 from kp.checkpoint.files import MANIFEST, read_json
 from kp.checkpoint.mapping import TensorFile
 from kp.errors import KpError
+from kp.ops import Block, Format, Precision
 from kp.plan import ROTATION_BLOCK
-from kp.program import Block, Format, Precision
 
 VERSION = 1
 

@@ -12,7 +12,7 @@ from typer import Argument, Option
 from kp.cli.options import JsonFlag
 from kp.cli.output import note, write, write_json
 from kp.errors import format_bytes
-from kp.program import Precision
+from kp.ops import Precision
 
 _LINE_SECONDS = 10  # between lines of progress in a log
 

@@ -1,6 +1,7 @@
 """`kp plan`: whether a model fits a machine, where its parts go, and how fast it will run."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -96,6 +97,8 @@ def plan(
     seats = topology.seats(model.workers, model.threads)
     wide = config.text("dtype", config.text("torch_dtype", "")) == "float32"
     options = replace(model.memory_options(), weights=stored_weights(folder, model.weights))
+    if options.speculate == "auto" and _lacks_draft(folder, config):
+        options = replace(options, speculate="ngram")
     hosts = _host_count(model.hosts)
     blueprint = _fullest(config, options, [Machine(topology, seats)] * hosts, wide)
     link = Link(link_speed * 1e9 / 8, link_latency / 1e6)
@@ -123,6 +126,17 @@ def plan(
         refuse_declared_format(config.values)
     except KpError as error:  # the plan holds for every release of the model
         note(f"kp: {error}")
+
+
+def _lacks_draft(folder: Path, config: "Config") -> bool:
+    """Whether the weights are here, and without the draft layer that the config declares."""
+    from kp import models
+    from kp.checkpoint.tensors import Checkpoint
+
+    draft = models.build(config).draft
+    with suppress(KpError):
+        return draft is not None and draft.token_gain.tensor not in Checkpoint(folder)
+    return False
 
 
 def _host_count(hosts: str | None) -> int:
@@ -167,6 +181,7 @@ def _memory(blueprint: "Blueprint", front_end_bytes: int) -> dict[str, Any]:
         "weights": design.weights,
         "kv": design.capacity.kv,
         "placement": design.placement,
+        "draft_layer": design.spread.mtp,
         "fits": spare >= 0,
         "shortfall_bytes_per_worker": max(-spare, 0),
         "workers": [
@@ -186,7 +201,8 @@ def _memory(blueprint: "Blueprint", front_end_bytes: int) -> dict[str, Any]:
 
 def _write(report: dict[str, Any], topology: "Topology", limits: "Limits") -> None:
     nodes = topology.nodes
-    write("{model}: weights in {weights}, cache in {kv}".format_map(report))
+    drafts = ", with the draft layer" if report["draft_layer"] else ""
+    write("{model}: weights in {weights}, cache in {kv}".format_map(report) + drafts)
     write(
         f"{'Described' if report['described'] else 'This'} machine: nodes {len(nodes)}, "
         f"cores {sum(len(node.cores) for node in nodes)}, "

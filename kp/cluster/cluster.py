@@ -21,7 +21,7 @@ from kp.engine.spreading import first_fit, recorded_load, routers, routers_of
 from kp.errors import KpError, WorkerError
 from kp.numa.topology import Topology
 from kp.plan import Spread
-from kp.program import Chunk, Company, Results
+from kp.step import Chunk, Company, Results
 
 MOST_HOSTS = 1024
 _HOST_NAME = re.compile(r"(?!\d+$)[A-Za-z0-9_][A-Za-z0-9_.-]*")  # only `kp plan` takes a count

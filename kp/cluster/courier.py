@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from kp.cpu.layout import Layout, stride_bytes
 from kp.cpu.load import Memory
-from kp.program import Company, Op, Rows
+from kp.ops import Op, Rows
+from kp.step import Company
 
 _QUIET_NS = 10_000  # a poll that takes less has moved nothing
 _QUIET_POLLS = 3  # in a row, after which the core goes back to the workers

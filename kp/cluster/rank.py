@@ -37,7 +37,7 @@ from kp.errors import KpError, WorkerError
 from kp.numa import memory
 from kp.numa.topology import Topology
 from kp.plan import Spread
-from kp.program import Chunk, Company, Results
+from kp.step import Chunk, Company, Results
 
 if TYPE_CHECKING:
     from kp.cluster.courier import Courier

@@ -19,7 +19,7 @@ from kp.convert.writer import lay_out, write_files
 from kp.engine.blueprint import check_choice, held_program
 from kp.errors import KpError
 from kp.numa.topology import Topology
-from kp.program import Precision
+from kp.ops import Precision
 
 TARGETS = ("packed", "bf16", "channel-int8")
 

@@ -11,7 +11,7 @@ from kp.checkpoint.tensors import Checkpoint
 from kp.convert.writer import Entry, Item, Output, Write, document, verbatim
 from kp.cpu.load import pieces
 from kp.models.weights import Weights
-from kp.program import Block
+from kp.ops import Block
 
 # The matrices that DeepSeek publishes in FP8, and their like in other families.
 _PROJECTION = re.compile(
@@ -53,7 +53,7 @@ def decoded(checkpoint: Checkpoint, name: str, dtype: str) -> Item:
 
     def decode(piece: Block, write: Write) -> None:
         with checkpoint.read(name, piece.rows) as rectangle:
-            parts = rectangle.channel_int8() if dtype == "I8" else [rectangle.bf16()]
+            parts = [*rectangle.channel_int8()] if dtype == "I8" else [rectangle.bf16()]
             for entry, part in zip(entries, parts, strict=True):
                 write(entry.name, piece.rows.start * part[0].nbytes, part)
 

@@ -14,7 +14,8 @@ from kp.convert.export import decoded
 from kp.convert.writer import Entry, Item, Job, Output, Write, document, verbatim
 from kp.cpu import load
 from kp.cpu.passes import kernel_format
-from kp.program import Block, Program
+from kp.ops import Block
+from kp.program import Program
 
 
 def output(checkpoint: Checkpoint, program: Program) -> Output:

@@ -11,7 +11,7 @@ from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.layout import Layout, Place, round_up, stride_bytes
 from kp.cpu.load import column_scales, read_floats
 from kp.cpu.passes import kernel_format
-from kp.program import Block, Cache, Only, Op, Table, Tensor, Weight
+from kp.ops import Block, Cache, Only, Op, Table, Tensor, Weight
 
 _NO_VIEW = dict.fromkeys(("address", "stride_bytes", "heads", "pitch_bytes", "width"), 0)
 _VIEWS = ("choices", "drawn", "chosen", "second", "values")  # optional ones

@@ -13,7 +13,8 @@ from kp.cpu.bind import Binder, Tally
 from kp.cpu.layout import LINE_BYTES, Layout, stride_bytes
 from kp.cpu.load import Memory
 from kp.numa import memory
-from kp.program import Chunk, Company, Home, Op, Tensor
+from kp.ops import Home, Op, Tensor
+from kp.step import Chunk, Company
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from kp.cpu.passes import encode_operands, kernel_format, meetings, touched
 from kp.errors import KpError
-from kp.program import Buffer, Cache, Format, Home, Op, Program, Rows, Stage, Table, Tensor, Weight
+from kp.ops import Buffer, Cache, Format, Home, Op, Rows, Stage, Table, Tensor, Weight
+from kp.program import Program
 
 LINE_BYTES = 64
 # Attention of few queries over long contexts shares spans out, and needs room for their parts.

@@ -17,7 +17,8 @@ from kp.checkpoint.store import Found, Matrix, Store, balance_entry
 from kp.checkpoint.tensors import Checkpoint, Rectangle
 from kp.cpu.layout import Layout, weights_of
 from kp.cpu.passes import kernel_format
-from kp.program import Block, Format, Program, Table
+from kp.ops import Block, Format, Table
+from kp.program import Program
 
 DTYPES: dict[Format, np.dtype[Any]] = {
     "bf16": np.dtype(bfloat16),

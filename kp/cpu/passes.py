@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from kp.program import Buffer, Cache, Format, Home, Op, Program, Tensor
+from kp.ops import Buffer, Cache, Format, Home, Op, Tensor
+from kp.program import Program
 
 
 def kernel_format(core: Any, format: Format) -> Any:

@@ -14,8 +14,9 @@ from kp.cpu.layout import Capacity, Layout
 from kp.cpu.load import FORMATS, check_tensors, keeps_4_bits
 from kp.errors import KpError
 from kp.numa.topology import Seat, Topology
+from kp.ops import Format, Precision
 from kp.plan import Placement, Shard, Spread
-from kp.program import Format, Precision, Program
+from kp.program import Program
 from kp.request import check_number
 
 STEP_OUTPUTS = 128  # requests that run at once

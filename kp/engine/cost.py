@@ -16,7 +16,7 @@ from kp import isa
 from kp.cpu.layout import Layout
 from kp.engine.scheduler import EXPAND_FROM
 from kp.numa import memory
-from kp.program import INTEGER_FORMATS, Format, Only, Op, Rows, Stage, Weight
+from kp.ops import INTEGER_FORMATS, Format, Only, Op, Rows, Stage, Weight
 
 _PROBE_TURNS = 9
 _PROBE_BYTES = 1 << 30  # over all threads: well past the largest L3

@@ -14,7 +14,7 @@ from kp.engine.blueprint import STEP_OUTPUTS, Blueprint
 from kp.engine.cost import Limits, Load
 from kp.engine.spreading import holdings, routers
 from kp.engine.traffic import Link, traffic
-from kp.program import Op, Tensor
+from kp.ops import Op, Tensor
 
 # Every fitted constant is here. `kp bench --profile` shows the times that they stand for.
 STREAM_EFFICIENCY = 0.95  # of the measured bandwidth: each op starts with nothing prefetched

@@ -24,7 +24,7 @@ from kp.engine.worker import PACK_TICKS, RESERVE_TICKS, Load, Loaded
 from kp.numa import memory
 from kp.numa.group import Group
 from kp.numa.topology import Seat, Topology
-from kp.program import Chunk, Company, Results
+from kp.step import Chunk, Company, Results
 
 LOAD_TICKS = range(RESERVE_TICKS + PACK_TICKS)
 Question = Literal["profile", "visits", "limits", "workers"]

@@ -48,7 +48,7 @@ def add_load(path: str | os.PathLike[str], load: Mapping[str, NDArray[np.int64]]
     experts = {name: len(counts) for name, counts in load.items()}
     _check(path, experts)
     target = Path(path).expanduser().resolve()
-    before = read_load(path, experts) if target.exists() else {}
+    before = read_load(path, experts) if target.exists() and target.stat().st_size else {}
     sums = {name: (counts + before.get(name, 0)).tolist() for name, counts in load.items()}
     layers = {name: [row[expert:] for expert, row in enumerate(rows)] for name, rows in sums.items()}
     draft = target.with_name(f".{target.name}.{os.getpid()}")

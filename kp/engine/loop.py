@@ -23,7 +23,8 @@ from kp.engine.speculation import Speculation
 from kp.engine.spreading import holdings, routers
 from kp.engine.stats import ExpertLoad, Stats
 from kp.errors import KpError
-from kp.program import Chunk, Only, Results
+from kp.ops import Only
+from kp.step import Chunk, Results
 
 T = TypeVar("T")
 

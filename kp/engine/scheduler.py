@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kp.engine.pages import PagePool
 from kp.engine.sequence import Sequence
 from kp.errors import KpError
-from kp.program import Chunk, Results
+from kp.step import Chunk, Results
 
 # Prompts this long expand a latent cache, which then costs less than attending to it absorbed. Nothing
 # but the prompt's length decides, so that neither load nor cache hits change a request's results.

@@ -9,8 +9,8 @@ import numpy as np
 
 from kp.engine.blueprint import STEP_OUTPUTS
 from kp.errors import KpError
-from kp.program import Chunk, Results, Sampling
 from kp.request import FinishReason, SamplingParams, TokenLogprob, Usage
+from kp.step import Chunk, Results, Sampling
 
 _NO_TOKEN = -2  # see kernels/sample.pxi
 

@@ -21,7 +21,7 @@ from kp.engine.guess import Lookup, Odds
 from kp.engine.scheduler import Scheduler, Work
 from kp.engine.sequence import Sequence
 from kp.engine.step_cost import StepCost
-from kp.program import Chunk, Results
+from kp.step import Chunk, Results
 
 MOST_DRAFTED = 31  # tokens for one request in one step
 MTP_PRIORS = 0.8, 0.6, 0.5  # that each further token from the draft layer is right

@@ -15,8 +15,9 @@ from kp.engine.blueprint import Blueprint, Design, Options, threads_of
 from kp.engine.load_file import read_load
 from kp.errors import KpError, WorkerError
 from kp.numa.topology import Seat, Topology
+from kp.ops import Op, Stage
 from kp.plan import Copies, Holder, Shard, Spread, in_runs
-from kp.program import Op, Program, Stage
+from kp.program import Program
 
 T = TypeVar("T")
 

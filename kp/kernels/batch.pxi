@@ -1,4 +1,4 @@
-# A step's chunks (kp/program.py), as the sets of rows that ops run over.
+# A step's chunks (kp/step.py), as the sets of rows that ops run over.
 
 cdef enum:
     SUBSETS = 6  # the members of Only

@@ -7,7 +7,7 @@ from kp.checkpoint.formats import declared_4_bit
 from kp.errors import KpError
 from kp.models.decoder import Decoder
 from kp.models.weights import Weights
-from kp.program import Format
+from kp.ops import Format
 
 FAMILIES = (
     "deepseek_v2",

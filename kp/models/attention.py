@@ -7,7 +7,8 @@ from kp.checkpoint.config import Config
 from kp.models.checks import only, require
 from kp.models.rope import rotary, softmax_correction
 from kp.models.weights import Weights
-from kp.program import Block, Cache, Home, Only, Program, Tensor
+from kp.ops import Block, Cache, Home, Only, Tensor
+from kp.program import Program
 
 LATENT_EPSILON = 1e-6  # DeepSeek's two latent norms ignore rms_norm_eps
 

@@ -9,7 +9,7 @@ from kp.models.checks import only, only_each, require
 from kp.models.decoder import Decoder
 from kp.models.feedforward import MLP, MoE
 from kp.models.weights import Weights
-from kp.program import Routing
+from kp.ops import Routing
 
 
 def decoder(

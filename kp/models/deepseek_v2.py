@@ -5,7 +5,7 @@ from kp.models import deepseek
 from kp.models.checks import only
 from kp.models.decoder import Decoder
 from kp.models.weights import Weights
-from kp.program import Routing
+from kp.ops import Routing
 
 
 def build(config: Config, weights: Weights) -> Decoder:

@@ -2,7 +2,8 @@
 
 from kp.models.layer import Layer
 from kp.models.weights import Weights
-from kp.program import Program, Stage, Tensor
+from kp.ops import Stage, Tensor
+from kp.program import Program
 
 
 class Draft:

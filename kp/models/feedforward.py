@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from kp.models.weights import Weights
-from kp.program import Block, Only, Program, Routing, Tensor, Weight
+from kp.ops import Block, Only, Routing, Tensor, Weight
+from kp.program import Program
 from kp.visits import Visits
 
 

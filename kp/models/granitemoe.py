@@ -6,7 +6,7 @@ from kp.models.checks import require
 from kp.models.decoder import Decoder, Multipliers
 from kp.models.feedforward import MLP, MoE
 from kp.models.weights import Weights
-from kp.program import Routing
+from kp.ops import Routing
 
 
 def build(config: Config, weights: Weights) -> Decoder:

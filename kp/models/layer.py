@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 from kp.models.attention import Attention, Stored
 from kp.models.feedforward import MLP, MoE
-from kp.program import Block, Program, Tensor
+from kp.ops import Block, Tensor
+from kp.program import Program
 
 
 @dataclass(frozen=True)

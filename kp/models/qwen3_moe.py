@@ -7,7 +7,7 @@ from kp.models.decoder import Decoder
 from kp.models.feedforward import MLP, MoE
 from kp.models.qwen2 import require_full_attention
 from kp.models.weights import Weights
-from kp.program import Routing
+from kp.ops import Routing
 
 
 def build(config: Config, weights: Weights) -> Decoder:

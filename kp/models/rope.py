@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from kp.checkpoint.config import Config
 from kp.models.checks import only, require
-from kp.program import Rotary
+from kp.ops import Rotary
 
 
 def rotary(config: Config, width: int) -> Rotary:

@@ -4,7 +4,8 @@ from kp.checkpoint.config import Config
 from kp.models.attention import LATENT_EPSILON, LatentAttention, Stored
 from kp.models.checks import require
 from kp.models.weights import Weights
-from kp.program import Program, Tensor
+from kp.ops import Tensor
+from kp.program import Program
 
 KEY_EPSILON = 1e-6  # whatever rms_norm_eps says
 MOST_HEADS = 1024

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from math import prod
 
-from kp.program import Block
+from kp.ops import Block
 
 
 @dataclass(frozen=True)

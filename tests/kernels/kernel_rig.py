@@ -12,8 +12,10 @@ from kp.checkpoint.tensors import Checkpoint
 from kp.cpu import load
 from kp.cpu.executor import Crew, Executor
 from kp.cpu.layout import Capacity, Layout, round_up, stride_bytes
+from kp.ops import Block, Home, Only, Rows, Tensor
 from kp.plan import Shard
-from kp.program import Block, Chunk, Home, Only, Program, Rows, Tensor
+from kp.program import Program
+from kp.step import Chunk
 
 POISON = 0x7FC07FC0  # NaN as one fp32, and as two bf16 or fp16
 THREADS = [1, 2, 3, 7]

@@ -21,7 +21,7 @@ from kernel_reference import (
 )
 from kernel_rig import THREADS, Rig, assert_same_bits, chunk, write
 
-from kp.program import Cache, Home, Only, Rotary, Rows
+from kp.ops import Cache, Home, Only, Rotary, Rows
 
 EPSILON = 1e-6
 

@@ -7,7 +7,7 @@ from kernel_reference import normal
 from kernel_rig import Rig, chunk, write
 from numpy.testing import assert_array_equal
 
-from kp.program import Rotary, Rows
+from kp.ops import Rotary, Rows
 
 EPSILON = 1e-6
 # On a score, relative to the root of its terms' summed squares. int8 operands have about 0.7% of noise

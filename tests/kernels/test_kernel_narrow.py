@@ -20,7 +20,7 @@ from kernel_rig import Rig, assert_same_bits, multiply, pack
 from ml_dtypes import bfloat16
 
 from kp import isa
-from kp.program import Block
+from kp.ops import Block
 
 LEVELS = np.array([2, 7, 12, 17, 23, 30, 38, 51])
 ROWS = [*range(1, 9), 13, 97]  # in registers up to a tile's, and unpacked beyond

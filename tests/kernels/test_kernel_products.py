@@ -24,7 +24,7 @@ from kernel_rig import THREADS, Rig, assert_same_bits, chunk, multiply, pack
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
-from kp.program import Only
+from kp.ops import Only
 
 ROWS = [*range(1, 14), 97, 400]
 

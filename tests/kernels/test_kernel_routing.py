@@ -6,7 +6,7 @@ from kernel_reference import U, assert_within, exp_error, normal
 from kernel_rig import Rig, assert_same_bits
 from numpy.testing import assert_array_equal
 
-from kp.program import Routing
+from kp.ops import Routing
 
 V3 = Routing(8, sigmoid=True, factor=2.5, groups=8, kept_groups=4)
 ROUTERS = {  # experts, routing, the mean of the bias

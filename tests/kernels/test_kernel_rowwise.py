@@ -6,7 +6,7 @@ from kernel_reference import FLOATS, TINY, U, assert_within, normal, product
 from kernel_rig import THREADS, Machine, Rig, assert_same_bits, chunk, multiply, write
 from numpy.testing import assert_array_equal
 
-from kp.program import Home, Only, Rotary, Rows
+from kp.ops import Home, Only, Rotary, Rows
 
 
 def norm(core, x, gain, epsilon, *products, **options):

@@ -4,8 +4,9 @@ from kernel_reference import U, assert_within, exp_error, normal
 from kernel_rig import THREADS, Rig, assert_same_bits, chunk, int32_bytes
 from numpy.testing import assert_array_equal
 
-from kp.program import Home, Rows, Sampling
+from kp.ops import Home, Rows
 from kp.request import MAX_LOGPROBS
+from kp.step import Sampling
 
 DRAWS = 4000
 NEUTRAL = {
