@@ -16,7 +16,6 @@ import pytest
 
 from kp.checkpoint.config import Config
 from kp.checkpoint.tensors import Checkpoint
-from kp.cpu.load import check_tensors
 from kp.engine.blueprint import Options
 from kp.engine.spreading import Machine, first_fit
 from kp.numa.topology import Topology
@@ -114,7 +113,7 @@ def open_and_plan(folder):
     config, machine = Config.load(folder), Machine(topology, topology.seats())
     blueprint = first_fit(config, Options(), [machine] * 16, partial(machine.fit, config, Options(), 0))
     checkpoint = Checkpoint(folder)
-    check_tensors(checkpoint, blueprint.whole)
+    assert blueprint.for_files(checkpoint) is blueprint
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if "VmHWM" in line)
     return {
         "tensors": len(checkpoint.entries),
@@ -141,7 +140,7 @@ def test_all_of_v3_is_indexed_checked_and_planned_in_a_gigabyte(stand_in, python
 
     assert report["tensors"] == 91_991 and report["peak_bytes"] < 10**9
     assert len(report["weights_bytes"]) == 16
-    held = 671e9 - 58 * 240 * 3 * 7168 * 2048  # all but the other hosts' experts
+    held = 682.5e9 - 58 * 240 * 3 * 7168 * 2048  # all but the other hosts' experts; the draft layer is 11.5e9
     assert held < sum(report["weights_bytes"]) < 1.05 * held  # a byte a weight, and the scales
 
 

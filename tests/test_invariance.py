@@ -95,8 +95,8 @@ def test_pre_emption_changes_nothing(model, llm, monkeypatch, prefix_cache):
 
     restarted, schedule = set(), Scheduler.schedule
 
-    def watched(scheduler):
-        work = schedule(scheduler)
+    def watched(scheduler, prompt_tokens):
+        work = schedule(scheduler, prompt_tokens)
         restarted.update(waiter.prompt_length for waiter in scheduler.waiting if waiter.output)
         return work
 

@@ -45,7 +45,7 @@ class Rectangle(NamedTuple):
         core.decode_rows(self.source(core), core.Format.FP32, out.ctypes.data)
         return out
 
-    def channel_int8(self) -> tuple[NDArray[np.int8], NDArray[np.float32]]:
+    def channel_int8(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """Codes, and [rows, 1] scales. What is stored so already is not rounded again."""
         if self.format == "int8" and self.scales is not None and self.scales.shape[1] == 1:
             return self.codes[:, self.columns.start : self.columns.stop], self.scales

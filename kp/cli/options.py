@@ -15,6 +15,7 @@ from typer import Argument, Option
 
 from kp.checkpoint.files import read_json
 from kp.errors import KpError
+from kp.ops import Precision
 from kp.request import SamplingParams
 
 if TYPE_CHECKING:
@@ -43,9 +44,7 @@ class ModelOptions:
     """The arguments of `LLM`, under the same names."""
 
     model: Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
-    weights: Annotated[
-        Literal["int8", "int4", "w8a16", "bf16", "fp16", "fp32"] | None, _model("The weights' format.")
-    ] = None
+    weights: Annotated[Precision | None, _model("The weights' format.")] = None
     workers: Annotated[int | None, _model("Worker processes; one a NUMA node is best.")] = None
     threads: Annotated[int | None, _model("Threads, over all workers.")] = None
     kv: Annotated[Literal["bf16", "int8", "fp32"] | None, _model("The cache's format.")] = None
@@ -109,6 +108,7 @@ class SamplingOptions:
     seed: Annotated[int | None, _sampling("Makes sampling repeatable.")] = None
     stop: Annotated[list[str] | None, _sampling("End the answer at this text; repeatable.")] = None
     stop_token_ids: Annotated[list[int] | None, _sampling("End it at this token; repeatable.")] = None
+    thinking_token_budget: Annotated[int | None, _sampling("Most tokens of reasoning.")] = None
     ignore_eos: Annotated[bool, _sampling("Go on past the model's end token.", "--ignore-eos")] = False
     skip_special_tokens: Annotated[bool, _sampling("Leave special tokens out of the text.")] = True
     json_schema: Annotated[Path | None, _sampling("Answer in JSON that fits it.", metavar="FILE")] = None

@@ -165,7 +165,7 @@ class Rank(logging.Handler):
         self._leave()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._send(Notice(record.getMessage().removeprefix("kp: ")))
+        self._send(Notice(str(record.msg), record.getMessage().removeprefix("kp: ")))
 
     def _share_of_machine(self, courier: "Courier") -> tuple[Topology, bool]:
         """And whether its cores are other ranks' too. Neither equal names nor different ones say that

@@ -41,6 +41,7 @@ class Ranks:
         self._connections: dict[int, Connection] = {}
         self._by_descriptor: dict[int, int] = {}
         self._replies: dict[int, Any] = {}
+        self._noticed: set[str] = set()
         self._silent_checks = [0] * len(hosts)
         self._stuck_checks, self._checked, self._seen = 0, time.monotonic(), self.pulses.copy()
         # The second lists connections in the order in which they ended: a launcher kills the rest soon after.
@@ -162,7 +163,9 @@ class Ranks:
         if isinstance(message, Pulse):
             self.pulses[rank] = message
         elif isinstance(message, Notice):
-            logging.getLogger("kp").warning("kp: on host %s, %s", self.names[rank], message.text)
+            if message.kind not in self._noticed:  # once is enough, where every host says the same
+                logging.getLogger("kp").warning("kp: on host %s, %s", self.names[rank], message.text)
+            self._noticed.add(message.kind)
         elif isinstance(message, KpError):
             self._fail(f"on host {self.names[rank]}, {str(message).removesuffix('.')}", type(message))
         elif isinstance(message, Broken):

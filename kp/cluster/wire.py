@@ -22,6 +22,7 @@ class Pulse(NamedTuple):
 class Notice(NamedTuple):
     """A warning for the user."""
 
+    kind: str
     text: str
 
 

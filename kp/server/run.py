@@ -51,7 +51,8 @@ def run(load: Callable[[], "LLM"], settings: Settings) -> None:
     )
     server = uvicorn.Server(config)
     thread = threading.Thread(target=server.run, args=([listener],), name="kp-http", daemon=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # a shell starts a background job with the first ignored
+        signal.signal(number, signal.default_int_handler)
     try:
         thread.start()
         host, port = listener.getsockname()[:2]

@@ -118,6 +118,7 @@ def test_workers_parts_are_summed_in_their_order(core, workers, threads, rows, w
         rig = Rig(core, worker=worker, workers=workers)
         residual = rig.new(width, home=Home.HOST)
         part = rig.keep(rig.program.partial(residual))
+        rig.program._started.add(part.buffer)  # the test writes it, and no op
         rig.program.reduce(part, residual)
         inputs = {part: parts[worker]} | ({} if worker else {residual: before})
         return rig.run(inputs, residual, machine=machine)[0]
