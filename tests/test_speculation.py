@@ -163,7 +163,7 @@ def test_a_store_keeps_the_draft_layer_and_a_checkpoint_may_lack_it(drafting, ch
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_longest_match_is_the_latest_of_its_length(seed):
+def test_the_longest_matches_are_the_latest_of_their_length(seed):
     tokens = random.Random(seed).choices(range(2 + seed % 4), k=1 + seed * 9)
     matches = [
         (n, end)
@@ -171,12 +171,14 @@ def test_the_longest_match_is_the_latest_of_its_length(seed):
         for n in range(1, min(end, 6) + 1)
         if tokens[end - n : end] == tokens[-n:]
     ]
-    assert isa.core().longest_match(array("i", tokens), 6) == max(matches, default=(0, 0))[::-1]
+    best = max(matches, default=(0, 0))[0]
+    ends = [end for n, end in reversed(matches) if n == best]
+    assert isa.core().longest_matches(array("i", tokens), 6) == (best, ends[:8])
 
 
 def test_a_lookup_grows_bold_while_it_is_right_and_shy_when_it_is_not():
     def chance(following):
-        lookup = Lookup(tokens := array("i", [*range(100), 0, 1]), isa.core().longest_match)
+        lookup = Lookup(tokens := array("i", [*range(100), 0, 1]), isa.core().longest_matches)
         for token in following:
             tokens.append(token)
             lookup.follow()
@@ -185,6 +187,7 @@ def test_a_lookup_grows_bold_while_it_is_right_and_shy_when_it_is_not():
     bold, draft = chance(range(2, 80))
     assert bold > 0.98 and draft == [80, 81, 82]
     assert chance(random.Random(0).sample(range(100), 60))[0] < 0.08
+    assert chance([7, 9, 7, 9, 7])[1] == [9, 7, 9]
 
 
 @pytest.mark.parametrize("slope", [0.1, 0.8])

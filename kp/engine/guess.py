@@ -3,14 +3,16 @@
 from array import array
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from itertools import count
 
 # A match of at least this many tokens goes on about this often, before the request has shown its own ways.
 _MATCHES = {1: 0.15, 2: 0.35, 3: 0.5, 4: 0.65, 6: 0.75, 10: 0.85, 16: 0.9, 32: 0.95}
 _LENGTHS = [*_MATCHES]
-_TRUSTED_FROM = 6  # tokens, from which a match that goes on is followed without looking for a longer one
+# The same if its copies go on in different ways, if there is only one, and if several agree.
+_PRIORS = [chance for p in _MATCHES.values() for chance in (0.6 * p, p + 0.15 * (1 - p), p + 0.4 * (1 - p))]
 _PRIOR_WEIGHT = 6  # in observations
 
-Match = Callable[["array[int]", int], tuple[int, int]]  # see kernels/ngram.pxi
+Match = Callable[["array[int]", int], tuple[int, list[int]]]  # see kernels/ngram.pxi
 
 
 class Odds:
@@ -30,38 +32,44 @@ class Odds:
 
 
 class Lookup:
-    """Guesses that the tokens go on as they did before. Each guess is scored, whether it was run or not."""
+    """Guesses that the tokens go on as they last did. Each guess is scored, whether it was run or not."""
 
     def __init__(self, tokens: "array[int]", match: Match) -> None:
         self._tokens, self._match = tokens, match
-        self._odds = Odds([*_MATCHES.values()], memory=32)
+        self._odds = Odds(_PRIORS, memory=32)
         self._seen = len(tokens)
-        self._next, self._length = match(tokens, _LENGTHS[-1])
+        self._length, self._nexts = match(tokens, _LENGTHS[-1])  # where each copy goes on
 
     def follow(self) -> float:
         """Take in the tokens that have been added. Returns the chance that the next guess is right."""
         tokens = self._tokens
-        for index in range(self._seen, len(tokens)):
-            if self._length:
-                self._odds.observe(_case(self._length), hit := tokens[self._next] == tokens[index])
-                self._next, self._length = self._next + 1, self._length + 1 if hit else 0
-        if self._seen < len(tokens) and self._length < _TRUSTED_FROM:
-            self._next, self._length = self._match(tokens, _LENGTHS[-1])
+        for token in tokens[self._seen :]:
+            if self._nexts:
+                self._odds.observe(self._case(self._length, self._nexts), tokens[self._nexts[0]] == token)
+                self._length, self._nexts = self._length + 1, self._after(self._nexts, token)
+        if not self._nexts:
+            self._length, self._nexts = self._match(tokens, _LENGTHS[-1])
         self._seen = len(tokens)
-        return self._odds.chance(_case(self._length)) if self._length else 0
+        return self._odds.chance(self._case(self._length, self._nexts)) if self._nexts else 0
 
     def chances(self) -> Iterator[float]:
         """That each token of the draft is right, if those before it are. There is no end to them."""
-        length = self._length
-        while length:
-            yield self._odds.chance(_case(length))
-            length += 1
+        nexts = self._nexts
+        for length in count(self._length):
+            yield self._odds.chance(self._case(length, nexts))
+            nexts = self._after(nexts, self._at(nexts[0]))
 
-    def draft(self, count: int) -> list[int]:
-        """A match that reaches the end of the tokens repeats."""
-        period = self._tokens[self._next : self._next + count].tolist()
-        return (period * count)[:count]
+    def draft(self, size: int) -> list[int]:
+        return [self._at(self._nexts[0] + offset) for offset in range(size)]
 
+    def _at(self, index: int) -> int:
+        """Past the end, the draft stands for the tokens, so a copy that reaches the end repeats."""
+        tokens, start = self._tokens, self._nexts[0]
+        return tokens[index if index < len(tokens) else start + (index - start) % (len(tokens) - start)]
 
-def _case(length: int) -> int:
-    return bisect_right(_LENGTHS, length) - 1
+    def _after(self, nexts: list[int], token: int) -> list[int]:
+        return [index + 1 for index in nexts if self._at(index) == token]
+
+    def _case(self, length: int, nexts: list[int]) -> int:
+        support = 1 if len(nexts) == 1 else 2 if len({*map(self._at, nexts)}) == 1 else 0
+        return 3 * (bisect_right(_LENGTHS, length) - 1) + support

@@ -48,7 +48,7 @@ class _Offer(NamedTuple):
 class Speculation:
     def __init__(self, ngram: bool, mtp: Callable[[list[list[Chunk]]], list[Results]] | None) -> None:
         """`mtp` runs a draft step."""
-        self._ngram, self._mtp, self._match = ngram, mtp, isa.core().longest_match
+        self._ngram, self._mtp, self._match = ngram, mtp, isa.core().longest_matches
         self._records: WeakKeyDictionary[Sequence, _Record] = WeakKeyDictionary()
         self._odds = Odds(MTP_PRIORS, memory=256)  # over all requests
         self._costs: dict[int, StepCost] = defaultdict(StepCost)  # by the batch, in powers of two
