@@ -10,7 +10,7 @@ ruff format --check
 find kp \( -name '*.pyx' -o -name '*.pxi' \) -exec cython-lint {} +
 mypy
 mypy scripts
-pytest --numprocesses 2 "$@"
+pytest --numprocesses 2 --dist loadgroup "$@"
 
 # Without arguments, the kernels' tests run again under AddressSanitizer, on the best instruction set.
 if (($# == 0)); then
