@@ -10,25 +10,37 @@ _MATCHES = {1: 0.15, 2: 0.35, 3: 0.5, 4: 0.65, 6: 0.75, 10: 0.85, 16: 0.9, 32: 0
 _LENGTHS = [*_MATCHES]
 # The same if its copies go on in different ways, if there is only one, and if several agree.
 _PRIORS = [chance for p in _MATCHES.values() for chance in (0.6 * p, p + 0.15 * (1 - p), p + 0.4 * (1 - p))]
-_PRIOR_WEIGHT = 6  # in observations
+_PRIOR_WEIGHT, _LUCK_WEIGHT = 6, 3  # in observations
 
 Match = Callable[["array[int]", int], tuple[int, list[int]]]  # see kernels/ngram.pxi
 
 
 class Odds:
-    """The recent share of hits in each of a few cases."""
+    """The recent share of hits in each of a few cases. How the priors have fared in all corrects each."""
 
     def __init__(self, priors: Sequence[float], memory: int) -> None:
         self._priors, self._keep = priors, 1 - 1 / memory
         self._hits, self._tries = [0.0] * len(priors), [0.0] * len(priors)
+        self._all_hits = self._expected_hits = self._all_tries = 0.0
+        self._luck = 1.0  # the odds of a hit, over those that the priors gave
 
     def chance(self, case: int) -> float:
-        return (self._hits[case] + _PRIOR_WEIGHT * self._priors[case]) / (self._tries[case] + _PRIOR_WEIGHT)
+        prior = self._priors[case]
+        prior *= self._luck / (prior * self._luck + 1 - prior)
+        return (self._hits[case] + _PRIOR_WEIGHT * prior) / (self._tries[case] + _PRIOR_WEIGHT)
 
     def observe(self, case: int, hit: bool | None) -> None:
         """None only forgets, so that what has failed is tried again some time."""
-        self._hits[case] = self._hits[case] * self._keep + bool(hit)
-        self._tries[case] = self._tries[case] * self._keep + (hit is not None)
+        keep, tried = self._keep, hit is not None
+        self._hits[case] = self._hits[case] * keep + bool(hit)
+        self._tries[case] = self._tries[case] * keep + tried
+        self._all_hits = self._all_hits * keep + bool(hit)
+        self._expected_hits = self._expected_hits * keep + tried * self._priors[case]
+        self._all_tries = self._all_tries * keep + tried
+        self._luck = self._odds(self._all_hits) / self._odds(self._expected_hits)
+
+    def _odds(self, hits: float) -> float:
+        return (hits + _LUCK_WEIGHT) / (self._all_tries - hits + _LUCK_WEIGHT)
 
 
 class Lookup:

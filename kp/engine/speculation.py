@@ -27,7 +27,7 @@ MOST_DRAFTED = 31  # tokens for one request in one step
 MTP_PRIORS = 0.8, 0.6, 0.5  # that each further token from the draft layer is right
 _WORTH_A_LOOK = 0.7  # of the first extra row's cost: a draft whose first token has less chance is not weighed
 _HOPELESS = 0.05
-_MARGIN = 1.03  # the gain that a step must promise, for what the estimates miss
+_MARGIN = 1.06  # the gain that a step must promise, for what the estimates miss
 
 
 @dataclass
