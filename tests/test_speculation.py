@@ -16,6 +16,8 @@ from transformers.modeling_layers import MtpModel
 from kp import LLM, KpError, isa
 from kp.convert import convert
 from kp.engine.guess import Lookup
+from kp.engine.scheduler import Scheduler
+from kp.engine.sequence import Sequence
 from kp.engine.speculation import Speculation
 from kp.engine.step_cost import StepCost
 
@@ -199,3 +201,19 @@ def test_the_cost_of_rows_is_learnt_though_the_machine_drifts(slope):
         cost.learn(before[0], growth, seconds / before[1])
         before = growth, seconds
     assert cost.relative(np.array([2.0, 8])) == pytest.approx([2**slope, 8**slope], rel=0.1)
+
+
+def test_rows_that_seem_to_save_time_do_not_make_a_draft_of_no_match(checkpoint):
+    with LLM(checkpoint("llama")) as llm:
+        for _ in range(50):
+            llm._engine._speculation._costs[1].learn(1, 2, 0.97)
+        assert len(llm.generate([[1, 2, 3]], tiny.params(9))[0].token_ids) == 9
+
+
+@pytest.mark.parametrize(("pages", "length", "room"), [(1, 60, 4), (1, 65, 0), (2, 65, 0), (3, 65, 9)])
+def test_a_draft_takes_no_page_that_is_scarce(pages, length, room):
+    scheduler = Scheduler(pages, 64, 512, 128, reuse=False, latent=False)
+    scheduler.waiting.append(sequence := Sequence(range(length - 1), lambda: None))
+    scheduler.schedule(512)
+    sequence.tokens.append(0)
+    assert scheduler.make_room(sequence, 9) == room

@@ -58,7 +58,7 @@ class Scheduler:
     def make_room(self, sequence: Sequence, drafted: int) -> int:
         """How much of a draft the request has pages for. It gets more only if they are plentiful."""
         self._grow(sequence, spare=len(self.running), ahead=drafted)
-        return min(drafted, len(sequence.pages) * self._page_tokens - len(sequence.tokens))
+        return min(drafted, max(len(sequence.pages) * self._page_tokens - len(sequence.tokens), 0))
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """How much of a new request's prompt the prefix cache has."""

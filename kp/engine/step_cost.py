@@ -37,7 +37,7 @@ class StepCost:
         limit = 2 * math.sqrt(variance)  # now and then a step is held up
         self._slopes += spread / variance * min(max(math.log(slower) - change @ self._slopes, -limit), limit)
         self._covariance -= np.outer(spread, spread) / variance
-        self.first_slope = min(self._slopes.item(0), _STEEPEST)
+        self.first_slope = min(max(self._slopes.item(0), 0), _STEEPEST)
 
 
 def _spans(growth: NDArray[np.float64]) -> NDArray[np.float64]:

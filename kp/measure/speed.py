@@ -57,7 +57,8 @@ def measure(llm: "LLM", lengths: Sequence[int], steps: int, apart: bool = False)
         decoded = _generate(llm, prompts, steps)
         if any(usage.cached_tokens != usage.prompt_tokens - 1 for usage in decoded):
             raise KpError(f"the cache did not keep {len(prompts)} prompts; raise cache_tokens.")
-        profiles["decode"] = {op: seconds / (1 + steps) for op, seconds in llm.take_profile().items()}
+        taken = 1 + steps - min(usage.accepted_tokens for usage in decoded)
+        profiles["decode"] = {op: seconds / taken for op, seconds in llm.take_profile().items()}
     limits, batch = llm.measure_limits(), len(lengths)
 
     def speed(rate: float, load: cost.Load) -> Speed:
