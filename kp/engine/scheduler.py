@@ -52,8 +52,11 @@ class Scheduler:
 
     @property
     def spare_outputs(self) -> int:
-        """The rows that drafts may take, leaving one for each request and for one that may arrive."""
-        return self._step_outputs - len(self.running) - len(self.waiting) - 1
+        """The rows that drafts may take, leaving one for each request and for one that may arrive.
+
+        While there are prompts, which may want the logits of every position, they take only half.
+        """
+        return (self._step_outputs - len(self.running) - len(self.waiting) - 1) // (1 + self.has_prompts)
 
     def make_room(self, sequence: Sequence, drafted: int) -> int:
         """How much of a draft the request has pages for. It gets more only if they are plentiful."""
