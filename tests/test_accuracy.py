@@ -1,7 +1,6 @@
 """With default settings, real models are about as close to fp32 as they are in llama.cpp's Q8_0."""
 
 import functools
-import os
 from pydoc_data.topics import topics
 from unittest.mock import patch
 
@@ -15,7 +14,6 @@ from kp import LLM
 
 TEXTS, TOKENS = 8, 256
 Q8_BLOCK = 32
-CPUS = len(os.sched_getaffinity(0))
 MEASURED = {}  # kp's divergences, which tests share
 
 
@@ -51,10 +49,7 @@ def measure(name):
 
 @pytest.fixture(scope="module")
 def reference():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(CPUS)
-    yield functools.lru_cache(1)(measure)
-    torch.set_num_threads(threads)
+    return functools.lru_cache(1)(measure)
 
 
 def kp_divergence(reference, name, options):
