@@ -13,7 +13,7 @@ fail() { echo "kp: $*"; exit 1; }
 is_current() { [[ -x $python && -f .venv/$1.stamp && $(<".venv/$1.stamp") == "$2" ]]; }
 begin() { echo "kp: $2"; rm -f ".venv/$1.stamp"; }
 finish() { echo "$2" >".venv/$1.stamp"; }
-pip_install() { $python -m pip install --quiet --no-compile --disable-pip-version-check "$@"; }
+pip_install() { $python -m pip install --quiet --disable-pip-version-check "$@"; }
 built_modules() { find kp -maxdepth 1 -name '_kernels_*.so' | LC_ALL=C sort; }
 
 find_python() {

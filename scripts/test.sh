@@ -4,6 +4,7 @@ set -euo pipefail
 CDPATH='' cd -- "$(dirname -- "$0")/.."
 scripts/setup.sh dev
 PATH=$PWD/.venv/bin:$PATH
+unset PYTHONDONTWRITEBYTECODE # the tests start a thousand Pythons, which would each compile kp
 
 # Without arguments, the kernels' tests run again under AddressSanitizer, on the best instruction set.
 # That build uses the core that the checks below leave idle.

@@ -1,5 +1,7 @@
 """The formats whose weights a tile widens first: int4, w8a16, and a checkpoint's own 4 bits."""
 
+from importlib import import_module
+
 import numpy as np
 import pytest
 from kernel_reference import (
@@ -19,7 +21,6 @@ from kernel_reference import (
 from kernel_rig import Rig, assert_same_bits, multiply, pack
 from ml_dtypes import bfloat16
 
-from kp import isa
 from kp.ops import Block
 
 LEVELS = np.array([2, 7, 12, 17, 23, 30, 38, 51])
@@ -90,7 +91,7 @@ def test_int4_beats_the_best_fixed_levels_with_the_same_bytes_on_every_cpu(core,
     _, packed = times(w[:1], *int4_rig(core, w))
     error = ((decoded_int4(packed, *w.shape) - rotate(w)) ** 2).sum(axis=1) / (w**2).sum(axis=1)
     assert error.mean() < 0.009497  # Max (1960): sixteen levels for a normal variable
-    assert (packed == times(w[:1], *int4_rig(isa.core("portable"), w))[1]).all()
+    assert (packed == times(w[:1], *int4_rig(import_module("kp._kernels_portable"), w))[1]).all()
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan, 0])
