@@ -14,12 +14,4 @@ if [[ -n ${HOSTS:-} ]]; then
 fi
 "$root/scripts/setup.sh" $extra
 
-case ${1:-} in
-  generate | chat | serve | convert | bench | eval | info | plan | numa-test | -h | --help) ;;
-  *)
-    export KP_PROMPT=${KP_PROMPT:-"In two sentences, what is a mixture-of-experts language model?"}
-    (($#)) || echo "> $KP_PROMPT" >&2
-    set -- generate "${MODEL_PATH:-ibm-granite/granite-3.1-1b-a400m-instruct}" "$@"
-    ;;
-esac
-exec "$root/.venv/bin/kp" "$@"
+exec "$root/.venv/bin/kp" --from-run-sh "$@"

@@ -6,15 +6,19 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import Annotated
 from xml.etree import ElementTree
 
 import gguf
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
+from typer import Argument
 
 import kp
 from kp import KpError, Usage
+from kp.cli import app
+from kp.cli.options import ModelOptions
 from kp.measure.speed import decode_speed
 
 ROOT = Path(__file__).parent.parent
@@ -36,7 +40,7 @@ esac
 echo $stage | tee -a stages
 [ ! -e broken ] && touch kp/_kernels_portable.so
 """
-KP = '#!/bin/sh\nprintf "%s\\n" "$PWD" "$KP_PROMPT" "$@"\n'
+KP = '#!/bin/sh\nprintf "%s\\n" "$PWD" "$@"\n'
 # Stands in for llama-batched-bench: a warm-up line, then one with the speeds that it was given.
 PEER = """#!/bin/sh
 echo "|    PP |     TG |    B |   N_KV |   T_PP s | S_PP t/s |   T_TG s | S_TG t/s |      T s |    S t/s |"
@@ -117,12 +121,23 @@ def test_run_tries_a_failed_stage_again(checkout: Checkout) -> None:
 
 
 def test_run_passes_arguments_on_from_the_callers_folder(checkout: Checkout) -> None:
-    folder, _, *words = checkout.run("eval", "./model", "a text.txt").stdout.splitlines()
-    assert (folder, words) == (str(checkout.outside), ["eval", "./model", "a text.txt"])
-    words = checkout.run("Why * ?", "--seed", "1", MODEL_PATH="my model").stdout.splitlines()[2:]
-    assert words == ["generate", "my model", "Why * ?", "--seed", "1"]
-    _, question, *words = checkout.run().stdout.splitlines()
-    assert question.endswith("?") and words == ["generate", "ibm-granite/granite-3.1-1b-a400m-instruct"]
+    folder, *words = checkout.run("eval", "./model", "Why * ?").stdout.splitlines()
+    assert (folder, words) == (str(checkout.outside), ["--from-run-sh", "eval", "./model", "Why * ?"])
+
+
+def test_run_needs_no_command_model_or_prompt(monkeypatch: pytest.MonkeyPatch) -> None:
+    calls = []
+
+    def generate(model: ModelOptions, prompt: Annotated[str, Argument(envvar="KP_PROMPT")], seed: int = 0):
+        calls.append((model.model, prompt, seed))
+
+    monkeypatch.setitem(app.COMMANDS, "generate", generate)
+    monkeypatch.setenv("KP_PROMPT", "")
+    for model, *words in [""], ["my model", "Why?", "--seed", "1"], ["unused", "generate", "named", "Hi"]:
+        monkeypatch.setenv("MODEL_PATH", model)
+        assert app.run(["--from-run-sh", *words]) == 0
+    assert calls[0][0] == "ibm-granite/granite-3.1-1b-a400m-instruct" and calls[0][1].endswith("?")
+    assert calls[1:] == [("my model", "Why?", 1), ("named", "Hi", 0)]
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """The list of commands, and how their failures reach the user."""
 
 import io
+import os
 import sys
 from collections.abc import Callable
-from typing import cast
+from typing import Annotated, cast
 
 import typer
 
@@ -14,8 +15,8 @@ from kp.cli.eval import evaluate
 from kp.cli.generate import generate
 from kp.cli.info import info
 from kp.cli.numa_test import numa_test
-from kp.cli.options import expand_groups
-from kp.cli.output import note
+from kp.cli.options import DEFAULT_MODEL, expand_groups
+from kp.cli.output import note, write
 from kp.cli.plan import plan
 from kp.cli.serve import serve
 from kp.errors import KpError
@@ -31,12 +32,15 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "plan": plan,
     "numa-test": numa_test,
 }
+_QUESTION = "In two sentences, what is a mixture-of-experts language model?"
 
 
 def run(arguments: list[str]) -> int:
     """Run one command line and return its exit status. Typer itself ends quietly on a closed pipe."""
+    if arguments[:1] == ["--from-run-sh"]:
+        arguments = _with_command(arguments[1:])
     app = typer.Typer(
-        help="Run mixture-of-experts and dense language models on CPUs.",
+        callback=_program,
         add_completion=False,
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
@@ -54,3 +58,29 @@ def run(arguments: list[str]) -> int:
         message, status = str(error), 1
     note(f"kp: {message}")
     return status
+
+
+def _with_command(arguments: list[str]) -> list[str]:
+    """What run.sh is given needs neither a command, nor a model, nor a prompt."""
+    if arguments and arguments[0] in (*COMMANDS, "-h", "--help", "--version"):
+        return arguments
+    question = os.environ["KP_PROMPT"] = os.environ.get("KP_PROMPT") or _QUESTION
+    if not arguments:
+        note(f"> {question}")
+    return ["generate", os.environ.get("MODEL_PATH") or DEFAULT_MODEL, *arguments]
+
+
+def _write_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        write(f"kp {version('kp')}")
+        raise typer.Exit
+
+
+def _program(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_write_version, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run mixture-of-experts and dense language models on CPUs."""
