@@ -47,12 +47,18 @@ class Ends:
         self.check = check
         self.margins = memory[:, size:]
         self.down, self.up = (core.Ring(half.ctypes.data, capacity, spin_ns, check) for half in memory)
+        self._up_counters = memory[1, : core.RING_HEADER_BYTES].view(np.uint32).reshape(2, -1)[:, 0]
+
+    def unread(self):
+        """Whether the upward ring's header counts more bytes written than read."""
+        written, read = self._up_counters
+        return written != read
 
 
 @contextmanager
 def connect(role, count, capacity, spin_ns):
     def check():
-        if child.poll() is not None and not ends.up.ready():
+        if child.poll() is not None and not ends.unread():
             raise EOFError(f"the other process ended with {child.returncode}")
 
     descriptor = os.memfd_create("ring-test")
@@ -65,7 +71,7 @@ def connect(role, count, capacity, spin_ns):
     try:
         yield ends
         assert child.wait(60) == 0
-        assert not ends.up.ready()
+        assert not ends.unread()
         assert not ends.margins.any()
     finally:
         child.kill()
@@ -96,7 +102,7 @@ def test_each_command_gets_its_reply(spin_ns):
     count = MESSAGES // 50
     with connect("mirror", count, 256, spin_ns) as ends:
         for message in messages(count, 256):
-            assert not ends.up.ready()
+            assert not ends.unread()
             ends.down.send(message)
             assert ends.up.receive() == message[::-1]
 
@@ -108,11 +114,11 @@ def test_the_byte_counters_wrap_at_four_gibibytes():
         assert all(ends.up.receive() == message for message in messages(count, capacity, bulk=True))
 
 
-def test_an_empty_message_is_ready_until_it_is_received():
+def test_an_empty_message_is_unread_until_it_is_received():
     with connect("mirror", 1, 64, 0) as ends:
-        assert not ends.up.ready()
+        assert not ends.unread()
         ends.down.send(b"")
-        while not ends.up.ready():
+        while not ends.unread():
             ends.check()
         assert ends.up.receive() == b""
 
