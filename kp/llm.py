@@ -5,7 +5,6 @@ import weakref
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Set
 from dataclasses import astuple, replace
 from functools import partial
-from pathlib import Path
 from queue import SimpleQueue
 from typing import Any, Self, TypedDict, Unpack
 
@@ -13,14 +12,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kp.checkpoint.config import Config
-from kp.checkpoint.formats import refuse_declared_format
-from kp.checkpoint.hub import locate
+from kp.checkpoint.hub import locate, refuse_download
 from kp.checkpoint.store import stored_weights
 from kp.engine import cost
-from kp.engine.blueprint import Options
 from kp.engine.host import Host, WorkerReport
 from kp.engine.load_file import add_load
 from kp.engine.loop import Engine, Hosts
+from kp.engine.options import Options
 from kp.engine.sequence import Scoring
 from kp.engine.spreading import routers_of
 from kp.engine.stats import ExpertLoad, Stats
@@ -74,8 +72,7 @@ class LLM:
         except KpError as error:
             raise KpError(f"in {folder / 'generation_config.json'}, {error}") from None
         tokenizer = Tokenizer.load(folder)
-        if not Path(model).expanduser().is_dir():  # in a folder, converters often leave a stale declaration
-            refuse_declared_format(self._config.values)
+        refuse_download(model, self._config)
         options = replace(options, weights=stored_weights(folder, weights))
         if record_load is not None:  # found now if it cannot be written
             layers = routers_of(self._config).items()

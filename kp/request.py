@@ -53,6 +53,11 @@ def check_number(name: str, value: Any, kind: type, low: float, high: float = ma
         raise KpError(f"{name} is {value!r}; give {noun} {bounds}.")
 
 
+def check_choice(name: str, value: object, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise KpError(f"{name} is {value!r}; choose from {', '.join(choices)}.")
+
+
 def bias_from_json(bias: Mapping[str, Any]) -> dict[int, Any]:
     try:
         return {int(token): add for token, add in bias.items()}
@@ -90,9 +95,8 @@ class SamplingParams:
         for name, limits in _RANGES.items():
             if (value := getattr(self, name)) is not None:
                 check_number(name, value, *limits)
-                object.__setattr__(
-                    self, name, (int if limits[0] is Integral else float)(value)
-                )  # not NumPy's
+                plain = int if limits[0] is Integral else float  # not NumPy's
+                object.__setattr__(self, name, plain(value))
         if not isinstance(self.stop, Sequence | None) or not all(
             isinstance(text, str) and text for text in self.stop_strings
         ):

@@ -11,9 +11,9 @@ from test_cost import V3
 from kp import LLM, KpError
 from kp.balance import balance
 from kp.checkpoint.config import Config
-from kp.engine.blueprint import Options
 from kp.engine.cost import Load
 from kp.engine.load_file import add_load, read_load
+from kp.engine.options import Options
 from kp.engine.spreading import Machine, first_fit, holdings, routers, routers_of
 from kp.engine.traffic import traffic
 from kp.numa.topology import Topology

@@ -16,7 +16,7 @@ import pytest
 
 import kp
 from kp.cli.options import ModelOptions, SamplingOptions
-from kp.cli.scoring import Window, cut_windows
+from kp.measure.perplexity import Window, cut_windows
 
 ROOT = Path(__file__).parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,6 +64,10 @@ def test_help_imports_no_engine() -> None:
     assert all(command in done.stdout for command in ("generate", "chat", "eval", "bench", "numa-test"))
     assert "kp.cli.app" in imported
     assert not imported & {"numpy", "tokenizers", "huggingface_hub", "kp.llm"}
+
+
+def test_the_version_is_the_packages() -> None:
+    assert f'version = "{succeed("--version")[0].split()[1]}"' in (ROOT / "pyproject.toml").read_text()
 
 
 def test_every_library_option_is_a_flag() -> None:

@@ -1,10 +1,12 @@
 """`kp bench`, `info`, `plan` and `numa-test`."""
 
 import json
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import network
 import numpy as np
 import pytest
 from test_cli import MODEL, succeed
@@ -14,6 +16,7 @@ from test_topology import machine, write
 from kp import TokenLogprob, isa
 from kp.cli.app import run
 from kp.cli.output import format_cpus
+from kp.engine import host
 from kp.measure import agreement
 from kp.numa.health import Abilities, diagnose
 from kp.numa.topology import Topology
@@ -54,6 +57,20 @@ def test_plan_prints_a_model_that_does_not_fit(tmp_path: Path) -> None:
     assert not plan["fits"] and plan["room_tokens"] == 0
     assert plan["shortfall_bytes_per_worker"] == pytest.approx(worker["total_bytes"] - 32 * 2**30, rel=0.01)
     assert "does not fit" in succeed("plan", MODEL, "--memory", 0.1)[0]
+
+
+def test_plan_blames_a_cache_that_does_not_fit(capfd: pytest.CaptureFixture[str]) -> None:
+    assert run(["plan", MODEL, "--memory", "1", "--cache-tokens", "100000"]) == 0
+    assert "lower --cache-tokens" in capfd.readouterr().out
+
+
+def test_a_long_load_logs_its_progress(
+    monkeypatch: pytest.MonkeyPatch, caplog: pytest.LogCaptureFixture
+) -> None:
+    caplog.set_level(logging.INFO, "kp")
+    assert [*host.with_progress(range(2))] == [0, 1] and not caplog.messages
+    monkeypatch.setattr(host, "_LOG_SECONDS", 0)
+    assert [*host.with_progress(range(2))] == [0, 1] and caplog.messages[-1] == "kp: loading, 50% done."
 
 
 def test_info_reports_this_machine(monkeypatch: pytest.MonkeyPatch) -> None:
@@ -105,6 +122,16 @@ def test_numa_test_checks_the_model_of_model_path(monkeypatch: pytest.MonkeyPatc
         ("prefill", 1e-4),
         ("decode", 1e-4),
     ]
+
+
+def test_numa_test_counts_the_nodes_of_its_hosts(
+    checkpoint: Any, monkeypatch: pytest.MonkeyPatch, capfd: pytest.CaptureFixture[str]
+) -> None:
+    count = max(2, len(Topology.read().nodes))
+    monkeypatch.setenv("KP_MPIEXEC", network.MPICH)
+    monkeypatch.setattr(Topology, "read", lambda: Topology.described(count + 3, 1, 1 << 30))  # not the rank's
+    assert run(["numa-test", str(checkpoint("granite")), "--hosts", "localhost", "--json"]) == 0
+    assert len(json.loads(capfd.readouterr().out)["workers"]) == count
 
 
 def test_numa_test_fails_on_a_mismatch(

@@ -5,8 +5,9 @@ import pytest
 
 from kp.checkpoint.config import Config
 from kp.engine import cost, forecast
-from kp.engine.blueprint import Blueprint, Options
+from kp.engine.blueprint import Blueprint
 from kp.engine.cost import Limits, Load
+from kp.engine.options import Options
 from kp.numa.topology import Topology
 
 V3 = {

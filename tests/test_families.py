@@ -16,9 +16,10 @@ from transformers.models.deepseek_v2.modeling_deepseek_v2 import DeepseekV2TopkR
 
 from kp import LLM, KpError, models
 from kp.checkpoint.config import Config
-from kp.engine.blueprint import Blueprint, Options
+from kp.engine.blueprint import Blueprint
 from kp.engine.cost import Limits, Load, costed_ops, costs
 from kp.engine.forecast import decode_speed, prefill_speed
+from kp.engine.options import Options
 from kp.models.sparse import SparseAttention
 from kp.numa.topology import Topology
 
@@ -153,12 +154,13 @@ def test_v2_renormalises_its_gates_instead_of_scaling_them(checkpoint, tmp_path,
     assert_matches("V2, renormalised", LLM(folder, "fp32"), folder, PROMPTS[1:2])
 
 
-def test_a_config_may_name_fewer_layers_than_its_lists_and_tensors_have(checkpoint, tmp_path):
+def test_a_config_may_name_fewer_layers_than_its_lists_and_tensors_have(checkpoint, tmp_path, caplog):
     ours, theirs = (shutil.copytree(checkpoint("glm-lite"), tmp_path / name) for name in ("ours", "theirs"))
     tiny.edit_json(ours / "config.json", num_hidden_layers=2)
     tiny.edit_json(theirs / "config.json", num_hidden_layers=2, mlp_layer_types=["sparse", "dense"])
 
     assert_matches("two layers of three", LLM(ours, "fp32"), theirs, PROMPTS[1:2])
+    assert "num_hidden_layers is 2" in caplog.text and "the weights have more" in caplog.text
 
 
 @pytest.mark.parametrize(

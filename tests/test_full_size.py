@@ -16,7 +16,7 @@ import pytest
 
 from kp.checkpoint.config import Config
 from kp.checkpoint.tensors import Checkpoint
-from kp.engine.blueprint import Options
+from kp.engine.options import Options
 from kp.engine.spreading import Machine, first_fit
 from kp.numa.topology import Topology
 

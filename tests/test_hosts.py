@@ -18,7 +18,7 @@ from kp import LLM, KpError, WorkerError
 from kp.checkpoint.config import Config
 from kp.cluster import cluster, ranks
 from kp.cluster.overlap import Overlap
-from kp.engine.blueprint import Options
+from kp.engine.options import Options, host_names
 
 FP32_BOUND = 1e-4
 PROMPTS = [tiny.prompt(length) for length in (1, 70, 253, 9, 1030)]  # absorbed, expanded, and two steps
@@ -272,7 +272,7 @@ def test_hosts_of_different_sizes_and_cpus_share_by_size(checkpoint, one_host, o
 @pytest.mark.parametrize("hosts", [[], ["a b"], ["-oProxyCommand=x"], "a,,b", "16", [1], 2, ["a"] * 2000])
 def test_bad_hosts_are_refused(hosts):
     with pytest.raises(KpError, match="host"):
-        cluster.host_names(hosts)
+        host_names(hosts)
 
 
 def test_a_missing_or_foreign_launcher_is_named(checkpoint, monkeypatch):

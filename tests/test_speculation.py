@@ -152,10 +152,11 @@ def test_the_draft_layers_logits_are_transformers(drafting, eager, workers):
     assert sorted(errors) == [0, 1, 2] and max(errors.values()) < 1e-4
 
 
-def test_a_store_keeps_the_draft_layer_and_a_checkpoint_may_lack_it(drafting, checkpoint, tmp_path):
+def test_a_store_keeps_the_draft_layer_and_a_checkpoint_may_lack_it(drafting, checkpoint, tmp_path, caplog):
     convert(drafting("deepseek"), tmp_path / "store")
     with LLM(tmp_path / "store", speculate="mtp") as packed, LLM(checkpoint("deepseek")) as without:
         assert packed.host.blueprint.design.spread.mtp and not without.host.blueprint.design.spread.mtp
+    assert not caplog.messages  # a draft layer is not one that the config has left out
     for name, message in (
         ("deepseek", "lacks the tensors of its draft layer"),
         ("llama", "has no draft layer"),

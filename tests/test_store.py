@@ -16,7 +16,8 @@ from kp.checkpoint.tensors import Checkpoint
 from kp.cli.app import run
 from kp.convert import convert
 from kp.cpu import load
-from kp.engine.blueprint import Blueprint, Options
+from kp.engine.blueprint import Blueprint
+from kp.engine.options import Options
 from kp.numa.topology import Topology
 from kp.plan import Copy, Spread
 
@@ -29,7 +30,7 @@ def loaded_bytes(folder, weights, workers, placement, spread=None):
     """All that the workers of a host take from a model's files."""
     topology, checkpoint = Topology.described(workers, 1, 1 << 30), Checkpoint(folder)
     options = Options(weights, placement=placement, cache_tokens=64)
-    blueprint = Blueprint(Config.load(folder), options, topology, topology.seats(), "fp32", spread=spread)
+    blueprint = Blueprint(Config.load(folder), options, topology, topology.seats(), spread=spread)
     load.check_tensors(checkpoint, blueprint.whole)
     for layout in blueprint.layouts:
         segments = [np.zeros(size, np.uint8) for size in layout.place_caches(0)[1]]

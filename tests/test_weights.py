@@ -9,6 +9,7 @@ import quantized
 import tiny
 
 from kp import LLM
+from kp.cli.app import run
 from kp.convert import convert
 
 TOKENS = tiny.prompt(180)
@@ -82,10 +83,12 @@ def test_trained_4_bit_tensors_stay_4_bit(checkpoint, tmp_path, monkeypatch, ign
         assert (packed.logits(TOKENS) == llm.logits(TOKENS)).all()
 
 
-def test_a_stale_declaration_of_4_bits_is_not_believed(checkpoint, tmp_path):
+def test_a_stale_declaration_of_4_bits_is_not_believed(checkpoint, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("KP_MPIEXEC", network.MPICH)
     stored, floats = four_bit(checkpoint("llama"), tmp_path)
     shutil.copy(stored / "config.json", stale := shutil.copytree(floats, tmp_path / "stale"))
     convert(stale, tmp_path / "store")
-    for folder in (stale, tmp_path / "store"):
-        with LLM(folder) as llm:
+    for folder, hosts in ((stale, ["localhost"]), (tmp_path / "store", None)):
+        with LLM(folder, hosts=hosts) as llm:
             assert {*formats(llm).values()} == {"int8"} and median_error(llm, floats) < tiny.INT8_BOUND
+    assert run(["plan", str(stale), "--nodes", "1"]) == 0 and "weights in int8" in capfd.readouterr().out

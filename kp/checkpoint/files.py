@@ -2,11 +2,12 @@
 
 import json
 import os
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from kp.errors import KpError
+from kp.errors import KpError, format_bytes
 
 INDEX = "model.safetensors.index.json"
 MANIFEST = "kp-store.json"  # a packed store's index, under a name that other tools do not open
@@ -24,6 +25,16 @@ def refuse_lfs_pointer(path: Path, head: bytes) -> None:
 def refuse_unfinished(folder: Path) -> None:
     if os.path.exists(folder / JOURNAL):
         raise KpError(f"{folder} is half written; run the same `kp convert` command again to finish it.")
+
+
+def check_disk(what: str, folder: Path, needed_bytes: int, remedy: str) -> None:
+    """The folder need not exist yet."""
+    places = folder.absolute(), *folder.absolute().parents
+    if needed_bytes > (free_bytes := shutil.disk_usage(next(filter(Path.exists, places))).free):
+        raise KpError(
+            f"{what} needs {format_bytes(needed_bytes)} in {folder}, and its disk has "
+            f"{format_bytes(free_bytes)} free; {remedy}."
+        )
 
 
 def read_text(path: Path) -> str:

@@ -2,21 +2,23 @@
 
 import os
 import re
-import shutil
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from kp.checkpoint.config import Config
 from kp.checkpoint.files import (
     INDEX,
     MANIFEST,
+    check_disk,
     missing_weights,
     read_json,
     read_text,
     refuse_unfinished,
     weight_files,
 )
-from kp.errors import KpError, format_bytes
+from kp.checkpoint.formats import refuse_declared_format
+from kp.errors import KpError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _USUAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
@@ -58,6 +60,12 @@ def locate(model: str | os.PathLike[str], weights: bool = False, others: bool = 
         raise KpError(f"there is no folder {name!r}; check the path, or give a hub name such as owner/model.")
     patterns = [*OWN_FILES, INDEX, MANIFEST, *(OTHER_FILES if others else ())]
     return _cached(name, patterns, weights) or _fetch(name, patterns, weights)
+
+
+def refuse_download(model: str | os.PathLike[str], config: Config) -> None:
+    """Of a format that kp cannot read. In a folder, converters often leave a stale declaration."""
+    if not os.path.isdir(os.path.expanduser(model)):
+        refuse_declared_format(config.values)
 
 
 def matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
@@ -109,7 +117,8 @@ def _fetch(name: str, patterns: list[str], weights: bool) -> Path:
             shards, _ = weight_files(folder, _top_level(sizes))
             if not shards:
                 raise missing_weights(name, sizes)
-            _check_disk(name, folder, sum(sizes.get(s, 0) for s in shards if not (folder / s).exists()))
+            needed = sum(sizes.get(shard, 0) for shard in shards if not (folder / shard).exists())
+            check_disk(name, folder.parents[2], needed, "make room, or set HF_HUB_CACHE to a larger disk")
             snapshot_download(name, revision=folder.name, allow_patterns=shards)
         return folder
     except KpError:
@@ -129,12 +138,3 @@ def _fetch(name: str, patterns: list[str], weights: bool) -> Path:
             f"{name} is not a folder, and downloading it failed ({cause}); "
             "check the name, the network and HF_HUB_OFFLINE, then run again to resume."
         ) from error
-
-
-def _check_disk(name: str, folder: Path, needed_bytes: int) -> None:
-    free_bytes = shutil.disk_usage(folder).free
-    if needed_bytes > free_bytes:
-        raise KpError(
-            f"{name} needs {format_bytes(needed_bytes)} in {folder.parents[2]}, which has "
-            f"{format_bytes(free_bytes)} free; make room, or set HF_HUB_CACHE to a folder on a larger disk."
-        )

@@ -34,7 +34,7 @@ def bench(
     from kp.engine.host import pss_bytes
     from kp.measure.speed import measure, medians, warm_up
 
-    hosts = len(model.hosts.split(",")) if model.hosts else 1
+    hosts = model.host_count
     sizes = _batch_sizes(batch or ["1"], hosts)
     if uniform_routing and model.record_load:
         raise KpError("--uniform-routing would record a load that is not the model's; drop --record-load.")

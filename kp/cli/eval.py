@@ -25,7 +25,7 @@ def evaluate(
 ) -> None:
     """Measure perplexity, and divergence from the float model."""
     from kp.checkpoint.store import stored_weights
-    from kp.cli.scoring import cut_windows, score
+    from kp.measure.perplexity import cut_windows, score
     from kp.text.tokenizer import Tokenizer
 
     if model.max_context is not None and context > model.max_context:
@@ -47,7 +47,7 @@ def evaluate(
         ids = ids[: tokens + 1]  # nothing predicts the first
         note(f"kp: the text was cut after {len(ids) - 1:,} scored tokens; raise --tokens for more.")
 
-    result = score(model, None if reference == "none" else reference, cut_windows(lead, ids, context))
+    result = score(model.load, None if reference == "none" else reference, cut_windows(lead, ids, context))
     if as_json:
         write_json(result)
         return

@@ -19,23 +19,25 @@ def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
     from kp.measure import agreement
     from kp.numa.topology import Topology
 
-    topology = Topology.read()
-    count = max(2, len(topology.nodes)) if model.workers is None else model.workers
-    if count < 2:
-        raise KpError(f"--workers is {count}, which leaves nothing to compare; give 2 or more.")
-    plans = [topology.seats(workers, model.threads) for workers in (1, count)]
+    if model.workers is not None and model.workers < 2:
+        raise KpError(f"--workers is {model.workers}, which leaves nothing to compare; give 2 or more.")
+
+    def several(topology: Topology) -> int:
+        return model.workers or max(2, len(topology.nodes))
+
+    here = Topology.read()
+    plans = [here.seats(workers, model.threads) for workers in (1, several(here))]
     cache_tokens = model.cache_tokens or max(agreement.CACHE_TOKENS, model.max_context or 0)
     config = Config.load(folder := locate(model.model))
     weights = stored_weights(folder, model.weights)
     model = replace(model, weights=weights, cache_tokens=cache_tokens, prefix_cache=False)
-    if not (model.weights or model.hosts) and agreement.fits_in_fp32(
-        config, model.memory_options(), topology, plans
-    ):
+    if not (weights or model.hosts) and agreement.fits_in_fp32(config, model.memory_options(), here, plans):
         model = replace(model, weights="fp32")
 
     note("Running one worker...")
     with model.load(workers=1) as llm:
-        reference = agreement.ask(llm)
+        reference, topology = agreement.ask(llm), llm.host.blueprint.topology  # with hosts, one of theirs
+    count = several(topology)
     note(f"Running {count} workers...")
     with model.load(workers=count) as llm:
         answers, workers, design = agreement.ask(llm), _workers(llm), llm.host.blueprint.design
@@ -49,7 +51,7 @@ def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
     else:
         write(f"{model.model} in {design.weights}: {count} workers against one")
         if simulated:
-            write("The nodes are simulated: there are more workers than this machine has NUMA nodes.")
+            write("The nodes are simulated: there are more workers than NUMA nodes.")
         _write_workers(workers)
         for check in checks:
             write(

@@ -9,17 +9,17 @@ import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
 from kp.checkpoint.files import read_json
+from kp.engine.options import CacheFormat, Drafts, Options, PlacementChoice, host_names
 from kp.errors import KpError
 from kp.ops import Precision
 from kp.request import SamplingParams
 
 if TYPE_CHECKING:
-    from kp.engine.blueprint import Options
     from kp.llm import LLM
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -47,12 +47,12 @@ class ModelOptions:
     weights: Annotated[Precision | None, _model("The weights' format.")] = None
     workers: Annotated[int | None, _model("Worker processes; one a NUMA node is best.")] = None
     threads: Annotated[int | None, _model("Threads, over all workers.")] = None
-    kv: Annotated[Literal["bf16", "int8", "fp32"] | None, _model("The cache's format.")] = None
+    kv: Annotated[CacheFormat | None, _model("The cache's format.")] = None
     max_context: Annotated[int | None, _model("Most tokens in one request, answer included.")] = None
     cache_tokens: Annotated[int | None, _model("Tokens that the cache holds, over all requests.")] = None
     prefix_cache: Annotated[bool, _model("Reuse what earlier prompts computed.")] = True
-    speculate: Annotated[Literal["auto", "off", "mtp", "ngram"], _model("Where drafts come from.")] = "auto"
-    placement: Annotated[Literal["auto", "whole", "sliced"], _model("How workers share experts.")] = "auto"
+    speculate: Annotated[Drafts, _model("Where drafts come from.")] = "auto"
+    placement: Annotated[PlacementChoice, _model("How workers share experts.")] = "auto"
     hosts: Annotated[
         str | None, _model("Run across these, an MPI rank each.", metavar="A,B,...", envvar="KP_HOSTS")
     ] = None
@@ -60,14 +60,16 @@ class ModelOptions:
     expert_copies: Annotated[int | None, _model("Most extra copies of hot experts, in each layer.")] = None
     record_load: Annotated[Path | None, _model("Add to this file how often each expert is chosen.")] = None
 
+    @property
+    def host_count(self) -> int:
+        return 1 if self.hosts is None else len(host_names(self.hosts))
+
     def load(self, **overrides: Any) -> "LLM":
         from kp.llm import LLM
 
         return LLM(**asdict(self) | overrides)
 
-    def memory_options(self) -> "Options":
-        from kp.engine.blueprint import Options
-
+    def memory_options(self) -> Options:
         return Options(**{f.name: getattr(self, f.name) for f in fields(Options) if f.name in vars(self)})
 
     def require_tokenizer(self) -> Path:

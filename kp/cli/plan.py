@@ -1,68 +1,25 @@
 """`kp plan`: whether a model fits a machine, where its parts go, and how fast it will run."""
 
-from collections import Counter
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, replace
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
+from kp.cli.machine import MachineOptions
 from kp.cli.options import JsonFlag, ModelOptions
 from kp.cli.output import format_limits, note, write, write_json, write_table
+from kp.engine.options import MOST_HOSTS
 from kp.errors import KpError, format_bytes
 from kp.request import check_number
 
 if TYPE_CHECKING:
     from kp.checkpoint.config import Config
-    from kp.engine.blueprint import Blueprint, Options
+    from kp.engine.blueprint import Blueprint
     from kp.engine.cost import Limits
-    from kp.engine.spreading import Machine
-    from kp.numa.topology import Seat, Topology
-
-# About one socket of a current server.
-_NODES, _CORES, _MEMORY_GIB, _BANDWIDTH_GB, _INT8_GOPS = 1, 32, 256, 200, 300
-
-
-def _machine(text: str, default: int) -> Any:
-    panel = "Another machine (with none of these, this one is measured)"
-    return Option(help=text, show_default=str(default), rich_help_panel=panel)
-
-
-@dataclass(frozen=True)
-class MachineOptions:
-    nodes: Annotated[int | None, _machine("NUMA nodes.", _NODES)] = None
-    cores: Annotated[int | None, _machine("Physical cores of a node.", _CORES)] = None
-    memory: Annotated[float | None, _machine("GiB of a node.", _MEMORY_GIB)] = None
-    bandwidth: Annotated[float | None, _machine("GB/s that a node reads.", _BANDWIDTH_GB)] = None
-    int8_rate: Annotated[float | None, _machine("Gop/s of a core in int8.", _INT8_GOPS)] = None
-
-    def __post_init__(self) -> None:
-        for name, value in vars(self).items():
-            if value is not None:
-                whole = isinstance(value, int)
-                check_number(f"--{name.replace('_', '-')}", value, type(value), 1 if whole else 0.001, 10**6)
-
-    @property
-    def described(self) -> bool:
-        return any(astuple(self))
-
-    def topology(self, workers: int | None) -> "Topology":
-        from kp.numa.topology import Topology
-
-        if not self.described:
-            return Topology.read()
-        size_bytes = int((self.memory or _MEMORY_GIB) * 2**30)
-        return Topology.described(self.nodes or workers or _NODES, self.cores or _CORES, size_bytes)
-
-    def limits(self, seats: "list[Seat]") -> "Limits":
-        from kp.engine.cost import Limits, measure_limits
-
-        cpus, nodes = {cpu for seat in seats for cpu in seat.cpus}, {seat.node for seat in seats}
-        if not self.described:
-            return measure_limits([*cpus])
-        bandwidth, rate = self.bandwidth or _BANDWIDTH_GB, self.int8_rate or _INT8_GOPS
-        return Limits.described(len(nodes) * bandwidth * 1e9, len(cpus) * rate * 1e9)
+    from kp.numa.topology import Topology
 
 
 def plan(
@@ -82,9 +39,10 @@ def plan(
     from kp import models
     from kp.checkpoint.formats import refuse_declared_format
     from kp.checkpoint.store import stored_weights
+    from kp.checkpoint.tensors import Checkpoint
     from kp.engine import forecast
     from kp.engine.cost import Load
-    from kp.engine.spreading import Machine
+    from kp.engine.spreading import Machine, fullest
     from kp.engine.traffic import Link, traffic
 
     folder, config = _read_config(model.model)
@@ -95,12 +53,14 @@ def plan(
         )
     topology = machine.topology(model.workers)
     seats = topology.seats(model.workers, model.threads)
-    wide = config.text("dtype", config.text("torch_dtype", "")) == "float32"
     options = replace(model.memory_options(), weights=stored_weights(folder, model.weights))
-    if options.speculate == "auto" and _lacks_draft(folder, config):
-        options = replace(options, speculate="ngram")
-    hosts = _host_count(model.hosts)
-    blueprint = _fullest(config, options, [Machine(topology, seats)] * hosts, wide)
+    hosts = int(model.hosts) if model.hosts and model.hosts.isdecimal() else model.host_count
+    check_number("--hosts", hosts, Integral, 1, MOST_HOSTS)
+    blueprint = fullest(config, options, Machine(topology, seats), hosts)
+    contents = blueprint.contents
+    with suppress(KpError):  # the weights need not be here
+        contents = blueprint.found_in(Checkpoint(folder))
+    blueprint = blueprint.holding(contents)
     link = Link(link_speed * 1e9 / 8, link_latency / 1e6)
     limits = machine.limits(seats)
     report = {
@@ -126,39 +86,6 @@ def plan(
         refuse_declared_format(config.values)
     except KpError as error:  # the plan holds for every release of the model
         note(f"kp: {error}")
-
-
-def _lacks_draft(folder: Path, config: "Config") -> bool:
-    """Whether the weights are here, and without the draft layer that the config declares."""
-    from kp import models
-    from kp.checkpoint.tensors import Checkpoint
-
-    draft = models.build(config).draft
-    with suppress(KpError):
-        return draft is not None and draft.token_gain.tensor not in Checkpoint(folder)
-    return False
-
-
-def _host_count(hosts: str | None) -> int:
-    from kp.cluster.cluster import MOST_HOSTS, host_names
-
-    count = int(hosts) if hosts and hosts.isdecimal() else 1 if hosts is None else len(host_names(hosts))
-    check_number("--hosts", count, int, 1, MOST_HOSTS)
-    return count
-
-
-def _fullest(config: "Config", options: "Options", machines: "list[Machine]", wide: bool) -> "Blueprint":
-    """The host that holds the most experts, in the best spread that fits, or else in the smallest."""
-    from kp.engine.blueprint import Blueprint
-    from kp.engine.spreading import spreads
-
-    for spread in spreads(config, options, machines):
-        held = Counter(copy.host for copies in spread.layers.values() for copy in copies) or {0: 0}
-        host = max(held, key=held.__getitem__)
-        blueprint = Blueprint(config, options, *machines[0], "fp32" if wide else "bf16", host, spread)
-        if blueprint.spare_bytes() >= 0:
-            break
-    return blueprint
 
 
 def _read_config(model: str) -> tuple[Path, "Config"]:
@@ -234,7 +161,10 @@ def _write(report: dict[str, Any], topology: "Topology", limits: "Limits") -> No
     if report["fits"]:
         write("It fits.")
     else:
-        write(f"It does not fit: a worker lacks {short}. Add memory or nodes, or choose smaller --weights.")
+        remedy = "Add memory, nodes or hosts, or choose smaller --weights"
+        if report["room_tokens"]:
+            remedy = "The weights do, so lower --cache-tokens and --max-context"
+        write(f"It does not fit: a worker lacks {short}. {remedy}.")
     write("Cache: {cache_tokens:,} tokens, with room for {room_tokens:,}".format_map(report))
     if (needed := -(-report["batch"] // hosts) * report["context"]) > report["cache_tokens"]:
         write(f"To run at once, this batch needs --cache-tokens {needed} or more.")

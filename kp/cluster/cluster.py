@@ -2,9 +2,7 @@
 
 import logging
 import os
-import re
 import time
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,27 +13,14 @@ from kp.checkpoint.config import Config
 from kp.cluster.identity import config_digest, kp_digest
 from kp.cluster.overlap import Overlap
 from kp.cluster.ranks import Ranks
-from kp.engine.blueprint import Blueprint, Options
+from kp.engine.blueprint import Blueprint
 from kp.engine.host import LOAD_TICKS, Question, with_progress
+from kp.engine.options import Options, host_names
 from kp.engine.spreading import first_fit, recorded_load, routers, routers_of
 from kp.errors import KpError, WorkerError
 from kp.numa.topology import Topology
 from kp.plan import Spread
 from kp.step import Chunk, Company, Results
-
-MOST_HOSTS = 1024
-_HOST_NAME = re.compile(r"(?!\d+$)[A-Za-z0-9_][A-Za-z0-9_.-]*")  # only `kp plan` takes a count
-
-
-def host_names(hosts: object) -> list[str]:
-    """A list, or names between commas. Equal names become neighbours."""
-    names = hosts.split(",") if isinstance(hosts, str) else hosts
-    if not isinstance(names, list | tuple) or not 0 < len(names) <= MOST_HOSTS:
-        raise KpError(f"hosts must be a list of 1 to {MOST_HOSTS:,} names, such as ['a', 'b'].")
-    for name in names:
-        if not isinstance(name, str) or not _HOST_NAME.fullmatch(name.strip()):
-            raise KpError(f"{name!r} is not a host; give names or IPv4 addresses, with commas between them.")
-    return [*Counter(name.strip() for name in names).elements()]
 
 
 class Cluster:
@@ -60,9 +45,8 @@ class Cluster:
             machines = ranks.join(len(names), chosen, workers, threads)
 
             def fit(spread: Spread) -> Spread:
-                for name, refusal in zip(
-                    ranks.names, ranks.call("fit", config, options, spread), strict=True
-                ):
+                refusals = ranks.call("fit", config, options, spread)
+                for name, refusal in zip(ranks.names, refusals, strict=True):
                     if refusal:
                         raise KpError(f"on host {name}, {refusal}")
                 return spread
@@ -73,12 +57,11 @@ class Cluster:
             ranks.send("load", [()] * len(names))
             for tick in with_progress(LOAD_TICKS):
                 ranks.wait(lambda: min(pulse.progress for pulse in ranks.pulses) > tick)  # noqa: B023
-            (tokens, mtp), ranks.loaded = zip(*ranks.receive(), strict=True), True
-            spread = replace(spread, mtp=all(mtp))
+            (tokens, contents), ranks.loaded = zip(*ranks.receive(), strict=True), True
             smallest = tokens.index(min(tokens))
             options = replace(options, cache_tokens=tokens[smallest])
             topology, seats = machines[smallest]
-            self.blueprint = Blueprint(config, options, topology, seats, host=smallest, spread=spread)
+            self.blueprint = Blueprint(config, options, topology, seats, smallest, spread, contents[smallest])
         except BaseException:
             self.close()
             raise

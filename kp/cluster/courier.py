@@ -35,9 +35,8 @@ class Courier:
         """`check` is called a few times a second during a wait, and ends the wait by raising."""
         self._world, self._check = MPI.COMM_WORLD, check
         self.rank, self.size = self._world.Get_rank(), self._world.Get_size()
-        self._others = [
-            (self.rank + step) % self.size for step in range(1, self.size)
-        ]  # not all to one first
+        # In an order of its own, so that not all hosts send to one first.
+        self._others = [(self.rank + step) % self.size for step in range(1, self.size)]
         self.awaited: tuple[int, ...] = ()  # only once a wait has grown long
         self.transfers = 0
         self._exchanges: list[Exchange] = []

@@ -30,8 +30,9 @@ from kp.cluster.wire import (
     authenticated,
     await_loss,
 )
-from kp.engine.blueprint import Options
+from kp.engine.contents import Contents
 from kp.engine.host import Host, Question
+from kp.engine.options import Options
 from kp.engine.spreading import Machine
 from kp.errors import KpError, WorkerError
 from kp.numa import memory
@@ -115,8 +116,8 @@ class Rank(logging.Handler):
         self._folder = locate(model, weights=True)
         return identity.checkpoint_digests(self._folder)
 
-    def load(self) -> tuple[int, bool]:
-        """Returns what the files may have changed: the cache's tokens, and whether there is a draft layer."""
+    def load(self) -> tuple[int, Contents]:
+        """Returns what the files may have changed: the cache's tokens, and what is held."""
         assert self._courier
         self._host = host = Host(self._folder, self._blueprint, self._count, self._crowded)
         free = {cpu for node in self._machine.topology.nodes for cpu in node.cores}
@@ -124,7 +125,7 @@ class Rank(logging.Handler):
         spin_ns = host.group.spin_ns if free else 0
         os.sched_setaffinity(0, free or {cpu for seat in self._machine.seats for cpu in seat.cpus})
         self._courier.attach(host.blueprint.layouts[0], host.segment, host.group.hatch(spin_ns), spin_ns)
-        return host.blueprint.cache_tokens, host.blueprint.design.spread.mtp
+        return host.blueprint.cache_tokens, host.blueprint.contents
 
     def step(self, chunks: Sequence[Chunk], company: Company | None) -> Results:
         """A draft step has no company."""

@@ -3,23 +3,21 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import get_args
 
-from kp import models
 from kp.checkpoint.config import Config
 from kp.checkpoint.files import read_json
-from kp.checkpoint.formats import refuse_declared_format
-from kp.checkpoint.hub import OTHER_FILES, OWN_FILES, locate, matching
+from kp.checkpoint.hub import OTHER_FILES, OWN_FILES, locate, matching, refuse_download
 from kp.checkpoint.store import read_manifest
 from kp.checkpoint.tensors import Checkpoint
 from kp.convert import export, packed
 from kp.convert.destination import Destination, fingerprint
 from kp.convert.writer import lay_out, write_files
-from kp.engine.blueprint import check_choice, held_program
+from kp.engine.contents import Contents, check_files
 from kp.errors import KpError
 from kp.numa.topology import Topology
 from kp.ops import Precision
+from kp.request import check_choice
 
 TARGETS = ("packed", "bf16", "channel-int8")
 
@@ -51,15 +49,15 @@ def convert(
     if read_manifest(folder):
         raise KpError(f"{model} is a packed store, which cannot be converted again; give the original model.")
     config = Config.load(folder)
-    if not Path(model).expanduser().is_dir():  # in a folder, converters often leave a stale declaration
-        refuse_declared_format(config.values)
-    if to == "packed":
-        models.build(config)  # refuses what kp cannot run, before the download
+    refuse_download(model, config)
+    # This refuses what kp cannot run, which may still be rewritten.
+    expected = Contents.expected(config, weights, mtp=True).whole(config) if to == "packed" else None
 
     folder = locate(model, weights=True, others=to != "packed")
     checkpoint = Checkpoint(folder)
-    if to == "packed":
-        program = held_program(checkpoint, config, weights, mtp=True)
+    if expected:
+        program = Contents.found(checkpoint, config, weights, expected).whole(config)
+        check_files(checkpoint, config, program)
         output, options = packed.output(checkpoint, program), f"--to {to} --weights {program.format}"
     else:
         output = export.output(checkpoint, read_json(folder / "config.json"), int8=to == "channel-int8")

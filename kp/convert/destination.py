@@ -7,14 +7,13 @@ a config nor an index. A file of weights has its final name only once it is whol
 import fcntl
 import hashlib
 import os
-import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from kp.checkpoint.files import JOURNAL, read_json
+from kp.checkpoint.files import JOURNAL, check_disk, read_json
 from kp.convert.writer import PARTIAL, File, document, flush, publish
-from kp.errors import KpError, format_bytes
+from kp.errors import KpError
 
 _SPARE_BYTES = 16 << 20  # for the file system's own records
 _HARMLESS = {"lost+found", JOURNAL + PARTIAL}
@@ -117,13 +116,9 @@ class Destination:
 
     def _check_disk(self, files: Sequence[File], small_bytes: int) -> None:
         needed_bytes = sum(file.size_bytes for file in files) + small_bytes + _SPARE_BYTES
-        folder = self.folder.absolute()
-        free_bytes = shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
-        if needed_bytes > free_bytes:
-            raise KpError(
-                f"{self.folder} needs {format_bytes(needed_bytes)}, and its disk has "
-                f"{format_bytes(free_bytes)} free; make room, or give a folder on a larger disk."
-            )
+        check_disk(
+            "the conversion", self.folder, needed_bytes, "make room, or give a folder on a larger disk"
+        )
 
 
 def _size(path: Path) -> int | None:

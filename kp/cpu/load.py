@@ -58,7 +58,7 @@ def keeps_4_bits(checkpoint: Checkpoint, program: Program) -> bool:
     if checkpoint.store:
         return checkpoint.store.weights == program.format
     names = {matrix.block.tensor for matrix in matrices(program) if matrix.format == "trained4"}
-    encodings = map(checkpoint.encoding, names)
+    encodings = (checkpoint.encoding(name) for name in names if name in checkpoint)  # a draft's may be absent
     return all(e.format == "int4" and (e.block[1] % 32 == 0 or e.block[1] >= e.shape[-1]) for e in encodings)
 
 

@@ -3,7 +3,8 @@
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -17,8 +18,9 @@ from kp.checkpoint.hub import locate
 from kp.checkpoint.tensors import Checkpoint
 from kp.cpu.executor import tensor_view
 from kp.cpu.load import advise_converting
-from kp.engine.blueprint import Blueprint, Options
+from kp.engine.blueprint import Blueprint
 from kp.engine.cost import measure_limits
+from kp.engine.options import Options
 from kp.engine.spreading import Machine, first_fit
 from kp.engine.worker import PACK_TICKS, RESERVE_TICKS, Load, Loaded
 from kp.numa import memory
@@ -27,6 +29,7 @@ from kp.numa.topology import Seat, Topology
 from kp.step import Chunk, Company, Results
 
 LOAD_TICKS = range(RESERVE_TICKS + PACK_TICKS)
+_LOG_SECONDS = 30
 Question = Literal["profile", "visits", "limits", "workers"]
 
 
@@ -149,8 +152,18 @@ def pss_bytes(pid: int) -> int:
 
 def with_progress(ticks: range) -> Iterable[int]:
     if not (sys.stderr and sys.stderr.isatty()):
-        return ticks
+        return _logged(ticks)
     from rich.console import Console
     from rich.progress import track
 
     return track(ticks, "Packing weights", console=Console(stderr=True), transient=True)
+
+
+def _logged(ticks: range) -> Iterator[int]:
+    """For a server's log, which a large model would leave silent for many minutes."""
+    logged = time.monotonic()
+    for tick in ticks:
+        if time.monotonic() - logged >= _LOG_SECONDS:
+            logging.getLogger("kp").info("kp: loading, %d%% done.", 100 * tick // len(ticks))
+            logged = time.monotonic()
+        yield tick

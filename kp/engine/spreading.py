@@ -1,5 +1,6 @@
 """Spreads a model's routed experts over the hosts and workers at hand."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import ceil
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 from kp import models
 from kp.balance import balance
 from kp.checkpoint.config import Config
-from kp.engine.blueprint import Blueprint, Design, Options, threads_of
+from kp.engine.blueprint import Blueprint, Design, threads_of
 from kp.engine.load_file import read_load
+from kp.engine.options import Options
 from kp.errors import KpError, WorkerError
 from kp.numa.topology import Seat, Topology
 from kp.ops import Op, Stage
@@ -27,7 +29,7 @@ class Machine(NamedTuple):
     seats: Sequence[Seat]
 
     def fit(self, config: Config, options: Options, host: int, spread: Spread) -> Blueprint:
-        blueprint = Blueprint(config, options, *self, host=host, spread=spread)
+        blueprint = Blueprint(config, options, *self, host, spread)
         blueprint.check_memory()
         return blueprint
 
@@ -77,7 +79,7 @@ def holdings(design: Design, name: str, router: Router) -> tuple[Copies, NDArray
 
 def first_fit(config: Config, options: Options, machines: Sequence[Machine], fit: Callable[[Spread], T]) -> T:
     """What `fit` makes of the best spread that it does not refuse."""
-    for spread in spreads(config, options, machines):
+    for spread in _with_drafts(config, options, machines):
         try:
             return fit(spread)
         except WorkerError:
@@ -87,7 +89,17 @@ def first_fit(config: Config, options: Options, machines: Sequence[Machine], fit
     raise refusal
 
 
-def spreads(config: Config, options: Options, machines: Sequence[Machine]) -> Iterator[Spread]:
+def fullest(config: Config, options: Options, machine: Machine, hosts: int) -> Blueprint:
+    """Of equal hosts, the one with the most experts: in the best spread that fits, or else the smallest."""
+    for spread in _with_drafts(config, options, [machine] * hosts):
+        held = Counter(copy.host for copies in spread.layers.values() for copy in copies) or {0: 0}
+        blueprint = Blueprint(config, options, *machine, max(held, key=held.__getitem__), spread)
+        if blueprint.spare_bytes() >= 0:
+            break
+    return blueprint
+
+
+def _with_drafts(config: Config, options: Options, machines: Sequence[Machine]) -> Iterator[Spread]:
     """From the fastest to the one that needs least memory. Unless it is asked for, the draft layer may go."""
     mtp = options.speculate in ("auto", "mtp") and models.build(config).draft is not None
     if options.speculate == "mtp" and not mtp:

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kp.checkpoint.config import Config
-from kp.engine.blueprint import Blueprint, Options
+from kp.engine.blueprint import Blueprint
+from kp.engine.options import Options
 from kp.engine.scheduler import EXPAND_FROM
 from kp.errors import KpError
 from kp.numa.topology import Seat, Topology
@@ -54,7 +55,7 @@ class Check:
 def fits_in_fp32(config: Config, options: Options, topology: Topology, plans: Sequence[list[Seat]]) -> bool:
     with suppress(KpError):  # what else is wrong, the load reports
         for seats in plans:
-            Blueprint(config, replace(options, weights="fp32"), topology, seats, "fp32").check_memory()
+            Blueprint(config, replace(options, weights="fp32"), topology, seats).check_memory()
         return True
     return False
 
@@ -64,8 +65,6 @@ def ask(llm: "LLM") -> Answers:
     draw, room = random.Random(0), max(llm.max_context - 1 - _DECODE_STEPS, 1)
     prompts = [draw.choices(range(llm.vocab_size), k=min(length, room)) for length in _PROMPT_TOKENS]
     logits = np.concatenate([llm.logits(prompt) for prompt in prompts])
-    if not np.isfinite(logits).all():
-        raise KpError("the model's logits are not finite; check the checkpoint, or try other weights.")
     params = SamplingParams(
         max_tokens=1 + _DECODE_STEPS,
         temperature=0,

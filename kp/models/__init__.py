@@ -3,11 +3,9 @@
 from importlib import import_module
 
 from kp.checkpoint.config import Config
-from kp.checkpoint.formats import declared_4_bit
 from kp.errors import KpError
 from kp.models.decoder import Decoder
 from kp.models.weights import Weights
-from kp.ops import Format
 
 FAMILIES = (
     "deepseek_v2",
@@ -23,15 +21,6 @@ FAMILIES = (
     "qwen3",
     "qwen3_moe",
 )
-
-
-def choose_format(config: Config, asked: Format | None, trained: bool = True) -> Format:
-    """Unless more bits are asked for, 4-bit tensors stay as they were trained."""
-    return (
-        "trained4"
-        if trained and asked in (None, "int4") and declared_4_bit(config.values)
-        else asked or "int8"
-    )
 
 
 def build(config: Config) -> Decoder:

@@ -52,8 +52,14 @@ class Decoder:
             return Layer(*layer(index, scope), gains, self.epsilon, self.multipliers.residual)
 
         self.layers = [*map(build, range(count))]
-        self.draft = Draft(weights.under(f"model.layers.{count}"), hidden, build(count)) if drafts else None
+        self._beyond = weights.under(f"model.layers.{count}")
+        self.draft = Draft(self._beyond, hidden, build(count)) if drafts else None
         self._trained = declared_4_bit(config.values)
+
+    def stops_short(self, holds: Callable[[str], bool]) -> bool:
+        """Whether a checkpoint has a layer after the last, other than a draft layer."""
+        layer, draft = (f"{self._beyond.prefix}{norm}.weight" for norm in ("input_layernorm", "enorm"))
+        return holds(layer) and not holds(draft)
 
     def emit(self, p: Program) -> Program:
         """Write the main step, and the draft step if the plan has one."""

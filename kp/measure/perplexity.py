@@ -1,9 +1,9 @@
-"""The measurements behind `kp eval`, in float64 and with one model in memory at a time."""
+"""Perplexity, and divergence from the float model: in float64 and with one model in memory at a time."""
 
-import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import numpy as np
@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from rich.console import Console
 from rich.progress import track
 
-from kp.cli.options import ModelOptions
-from kp.errors import KpError, format_bytes
+from kp.checkpoint.files import check_disk
+from kp.errors import KpError
 from kp.measure.agreement import divergence, log_softmax
 
 if TYPE_CHECKING:
     from kp.llm import LLM
+
+Load = Callable[..., "LLM"]  # takes options to override
 
 
 @dataclass(frozen=True)
@@ -34,14 +36,14 @@ def cut_windows(lead: list[int], ids: list[int], context: int) -> list[Window]:
     ]
 
 
-def score(model: ModelOptions, reference: str | None, windows: list[Window]) -> dict[str, float]:
+def score(load: Load, reference: str | None, windows: list[Window]) -> dict[str, float]:
     """Perplexity and, given the reference's weights, KL(reference || model) in nats a token."""
     losses, reference_losses, divergences, agreements = [], [], [], []
     with tempfile.TemporaryFile() as spill:  # the reference's logits: float32 [tokens, vocab]
         if reference:
-            _spill_reference(model, reference, windows, spill)
+            _spill_reference(load, reference, windows, spill)
             spill.seek(0)
-        with model.load() as llm:
+        with load() as llm:
             for logits, target in _predictions(llm, windows, "Scoring"):
                 ours = log_softmax(logits)
                 losses.append(-ours[target])
@@ -62,16 +64,12 @@ def score(model: ModelOptions, reference: str | None, windows: list[Window]) -> 
     return result
 
 
-def _spill_reference(model: ModelOptions, weights: str, windows: list[Window], spill: IO[bytes]) -> None:
+def _spill_reference(load: Load, weights: str, windows: list[Window], spill: IO[bytes]) -> None:
     # A function of its own, so that nothing refers to this model when the next one loads.
-    with model.load(weights=weights, kv=None, record_load=None) as llm:
+    with load(weights=weights, kv=None, record_load=None) as llm:
         needed = 4 * llm.vocab_size * sum(len(window.targets) for window in windows)
-        folder = tempfile.gettempdir()
-        if needed > (free := shutil.disk_usage(folder).free):
-            raise KpError(
-                f"the reference's logits need {format_bytes(needed)} in {folder}, which has "
-                f"{format_bytes(free)} free; lower --tokens, or set TMPDIR to a larger disk."
-            )
+        remedy = "lower --tokens, or set TMPDIR to a larger disk"
+        check_disk("keeping the reference's logits", Path(tempfile.gettempdir()), needed, remedy)
         for logits, _ in _predictions(llm, windows, f"Scoring in {weights}"):
             spill.write(logits.tobytes())
 
@@ -82,6 +80,4 @@ def _predictions(llm: "LLM", windows: list[Window], label: str) -> Iterator[tupl
         raise KpError(f"the model's context is {llm.max_context:,} tokens; give a --context within that.")
     for window in track(windows, label, console=Console(stderr=True)):
         logits = llm.logits(window.inputs)[-len(window.targets) :]
-        if not np.isfinite(logits).all():
-            raise KpError("the model's logits are not finite; check the checkpoint, or try other --weights.")
         yield from zip(logits, window.targets, strict=True)
