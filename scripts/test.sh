@@ -18,6 +18,7 @@ fi
 ruff check
 ruff format --check
 find kp \( -name '*.pyx' -o -name '*.pxi' \) -exec cython-lint {} +
+lint-imports --no-cache --no-logo
 mypy
 mypy scripts
 pytest --numprocesses 2 --dist loadgroup "$@"
