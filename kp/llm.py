@@ -84,7 +84,7 @@ class LLM:
             from kp.cluster.cluster import Cluster
 
             self.host = Cluster(model, self._config, options, workers, threads, hosts)
-        self._engine = Engine(self.host, bool(prefix_cache))
+        self._engine = Engine(self.host, bool(prefix_cache), Reply.masks)
         self._close = weakref.finalize(self, self._engine.close, record_load)
         self.vocab_size = self.host.blueprint.vocab_size
         self.max_context = self.host.blueprint.max_context

@@ -32,6 +32,7 @@ class Preparer:
         self.limits = self.vocab_size, self.max_context = blueprint.vocab_size, blueprint.max_context
         self._cache_tokens = blueprint.cache_tokens
         self._config = config
+        self._threads = blueprint.design.capacity.threads
         self._compiler: Compiler | None = None  # takes a second to make, so waits for the first grammar
         self._making_compiler = threading.Lock()
 
@@ -72,7 +73,9 @@ class Preparer:
 
         with self._making_compiler:
             if self._compiler is None:
-                self._compiler = Compiler(self.require_tokenizer(), self.vocab_size, self.end_tokens)
+                self._compiler = Compiler(
+                    self.require_tokenizer(), self.vocab_size, self.end_tokens, self._threads
+                )
         plain = None if schema is None else plain_json(schema, "json_schema")
         return self._compiler.compile(syntax, plain, params.regex)
 

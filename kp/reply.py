@@ -41,21 +41,39 @@ class Reply:
         self._reasoning_tokens = 0
         self._sent = 0, 0, 0, 0  # how many tokens, and items of the parser's three lists, pieces have carried
         self._error: BaseException | None = None
-        masks = self._masks if self._grammar or self._budget else None
         self.sequence = Generation(
-            request.token_ids, params, self._ends, model.max_context, self._push, self._end, masks
+            request.token_ids, params, self._ends, model.max_context, self._push, self._end
         )
         self.sequence.watched = stream
+        if self._grammar or self._budget:
+            self.sequence.guide = self
+            self.sequence.restrict([self._grammar.mask if self._grammar else b""])
 
-    def _masks(self, draft: list[int]) -> list[bytes]:
-        """For the next token, and then after each of these guesses, as far as they can be followed."""
-        budget, parser = self._budget, self._parser
-        if budget and budget.mask:
-            return [budget.mask]
+    @staticmethod
+    def masks(replies: list["Reply"]) -> list[list[bytes]]:
+        """The engine's `Masks`."""
+        drafts = {reply: reply._draft() for reply in replies}
+        masks = {reply: [b""] * (1 + len(draft)) for reply, draft in drafts.items()}
+        if held := {reply: reply._grammar for reply in replies if reply._grammar}:
+            grammars = [*held.values()]
+            masks |= zip(held, grammars[0].masks(grammars, [drafts[reply] for reply in held]), strict=True)
+        return [reply._settle(masks[reply]) for reply in replies]
+
+    def _draft(self) -> list[int]:
+        """The guesses up to where a budget may step in."""
+        budget, parser, sequence = self._budget, self._parser, self.sequence
         if budget and (parser.thinking or not (parser.text or parser.deltas)):
-            spent = len(self.sequence.tokens) - self.sequence.prompt_length
-            draft = draft[: max(budget.tokens - spent - 1, 0)]
-        return self._grammar.masks(draft) if self._grammar else [b""] * (1 + len(draft))
+            spent = len(sequence.tokens) - sequence.prompt_length
+            return sequence.draft[: max(budget.tokens - spent - 1, 0)]
+        return sequence.draft
+
+    def _settle(self, masks: list[bytes]) -> list[bytes]:
+        if self._grammar and not masks:
+            try:
+                self._grammar.check()
+            except KpError as error:
+                self._error = error
+        return [self._budget.mask] if masks and self._budget and self._budget.mask else masks
 
     def _push(self, token: int) -> bool:
         """True if the answer is over."""
@@ -72,7 +90,11 @@ class Reply:
                 self._budget.advance(token, self._reasoning_tokens, may_close)
             if self._stream and not sequence.cancelled and (self._has_news() or not self._text):
                 self._on_piece(self._piece(None))
-            return parser.done or bool(self._grammar and self._grammar.advance(token))
+            if parser.done or not self._grammar:
+                return parser.done
+            self._grammar.advance(token)
+            self._grammar.check()
+            return self._grammar.over
         except BaseException as error:
             self._error = error
             return True

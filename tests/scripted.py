@@ -107,6 +107,7 @@ class Scripted:
     def __init__(self, folder, vocab_size=301):
         self.tokenizer, self.vocab_size = Tokenizer.load(folder), vocab_size
         sizes = SimpleNamespace(vocab_size=vocab_size, max_context=10**6, cache_tokens=10**6)
+        sizes.design = SimpleNamespace(capacity=SimpleNamespace(threads=2))
         self.preparer = Preparer(Config({"max_position_embeddings": 10**6}), self.tokenizer, sizes)
 
     def prepare(self, params=None, tools=TOOLS, choice="auto", parallel=True):
@@ -122,6 +123,10 @@ class Scripted:
             for mask in sequence.sampling().masks:
                 allowed = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")[: self.vocab_size]
             over = sequence.accept({"tokens": np.int32([[choose(allowed)]])}, 0, 1)
+            if sequence.guide and not over:
+                [masks] = Reply.masks([sequence.guide])
+                sequence.restrict(masks)
+                over = not masks
         sequence.on_end()
         if errors:
             raise errors[0]

@@ -12,6 +12,9 @@ from pydantic import BaseModel, ConfigDict, Field
 from scripted import FIND, SAMPLES, TOOLS, Forbidden, calls_of, model, parsed, tool
 
 from kp import KpError, SamplingParams
+from kp.reply import Reply
+from kp.text import lark
+from kp.text.grammar import Grammar
 from kp.text.schema import MAX_DEPTH
 
 every_format = pytest.mark.parametrize("name", SAMPLES)
@@ -223,3 +226,48 @@ def test_a_budget_closes_reasoning_between_two_characters(marker, monkeypatch):
 
     answer = llm.run(request, choose)[-1].completion
     assert (answer.reasoning, answer.text) == ("中中", "a")
+
+
+def test_a_grammar_is_compiled_once_and_only_for_its_equals(monkeypatch):
+    llm, write, written = model("KIMI"), lark.write, []
+    monkeypatch.setattr(lark, "write", lambda *source: written.append(source) or write(*source))
+    for value in 71, True, 1, 71, 1:  # to Python, True equals 1
+        request = llm.prepare(SamplingParams(json_schema={"const": value}), None)
+        assert wander(llm, request, 0).text.endswith(json.dumps(value))
+    assert len(written) == 3
+
+
+def test_a_steps_masks_take_one_call_for_each_depth_of_draft(monkeypatch):
+    llm, fill, calls = model("QWEN"), Grammar._fill, []
+    start, encode = (
+        llm.preparer.raw([[1]], SamplingParams(regex="a[bc][de]f"))[0].grammar,
+        llm.tokenizer.encode,
+    )
+    grammars = [start.copy() for _ in range(5)]
+    for grammar in grammars:
+        grammar.advance(*encode("a"))
+    monkeypatch.setattr(Grammar, "_fill", lambda some: calls.append(len(some)) or fill(some))
+
+    masks = Grammar.masks(grammars, [*map(encode, ["", "x", "bx", "ce", "bdfa"])])
+
+    def allowed(mask):
+        return llm.tokenizer.decode(
+            np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little").nonzero()[0]
+        )
+
+    assert [" ".join(map(allowed, own)) for own in masks] == ["bc", "bc", "bc de", "bc de f", "bc de f"]
+    assert calls == [5, 3, 2, 1] and len({id(mask) for own in masks for mask in own}) == 3
+    assert {allowed(grammar.mask) for grammar in grammars} == {"bc"}
+
+
+def test_an_answer_that_cannot_go_on_fails_alone():
+    llm = model("QWEN")
+    request = llm.prepare(SamplingParams(regex="a[bc]d"), None)
+    pieces, errors = [], []
+    replies = [Reply(llm.preparer, request, pieces.append, errors.append, False) for _ in range(2)]
+    for reply, text in zip(replies, ["ax", "ab"], strict=True):
+        for token in llm.tokenizer.encode(text):
+            reply._grammar.advance(token)
+    assert [*map(len, Reply.masks(replies))] == [0, 1]
+    replies[0].sequence.on_end()
+    assert not pieces and "cannot be enforced" in str(*errors)

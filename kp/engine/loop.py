@@ -27,6 +27,9 @@ from kp.ops import Only
 from kp.step import Chunk, Results
 
 T = TypeVar("T")
+# For each of these guides: a mask for its next token, and one after each guess of its draft for as long as
+# they are allowed; or none if its answer is over. It may not raise.
+Masks = Callable[[list[Any]], list[list[bytes]]]
 
 _IDLE_CHECK_SECONDS = 1.0
 
@@ -54,8 +57,8 @@ class Hosts(Protocol):
 class Engine:
     """Owns the hosts. Whatever ends the thread ends every open request with that error, and the workers."""
 
-    def __init__(self, hosts: Hosts, reuse: bool) -> None:
-        self._hosts = hosts
+    def __init__(self, hosts: Hosts, reuse: bool, masks: Masks) -> None:
+        self._hosts, self._masks = hosts, masks
         blueprint, design = hosts.blueprint, hosts.blueprint.design
         latent = any(op.only is Only.EXPANDED for op in blueprint.whole.ops)
         sizes = blueprint.page_tokens, design.capacity.step_tokens, design.capacity.step_outputs
@@ -193,7 +196,22 @@ class Engine:
         self._pace.record(max(sum(item.prompt_tokens for item in work) for work in works), seconds)
         if self._speculation:
             self._speculation.propose(schedulers, works, seconds)
+        self._restrict(schedulers)
         self._busy_seconds += time.perf_counter() - start
+
+    def _restrict(self, schedulers: Many[Scheduler]) -> None:
+        """Say what the next step may draw, for all answers at once. Each starts with its first mask."""
+        guided = [
+            (scheduler, sequence)
+            for scheduler in schedulers
+            for sequence in scheduler.running
+            if sequence.guide and len(sequence.tokens) > sequence.prompt_length
+        ]
+        guides = [sequence.guide for _, sequence in guided]
+        for (scheduler, sequence), masks in zip(guided, self._masks(guides), strict=True):
+            sequence.restrict(masks)
+            if not masks:
+                scheduler.end(sequence)
 
     def _await_work(self) -> bool:
         with self._changed:

@@ -33,6 +33,7 @@ class Sequence:
         self.pages = array("i")
         self.draft: list[int] = []  # guesses at the next tokens, which its next chunk verifies
         self.drafted = self.accepted = 0  # of those, so far
+        self.guide: object = None  # stands for it in the engine's `Masks`, if not every token may follow
         self.finished_pages = 0
         self.prefix = 0  # the identity of the finished pages
         self.cached_tokens: int | None = None  # set at first admission
@@ -50,8 +51,8 @@ class Sequence:
         """How many tokens are worth guessing now."""
         return 0
 
-    def propose(self, draft: list[int]) -> None:
-        self.draft = draft
+    def restrict(self, masks: list[bytes]) -> None:
+        """Take what the engine's `Masks` gave for its guide."""
 
     def draft_chunk(self, draft: list[int], state: int) -> Chunk:
         """Has the draft layer guess the token after these guesses."""
@@ -92,8 +93,7 @@ class Scoring(Sequence):
 class Generation(Sequence):
     """Scores the prompt if asked, then samples until an end token, the length limit, or `on_token` says so.
 
-    `on_token` hears of every sampled token, and `masks` gives one for the next token and one after each of
-    some guesses, for as long as they are allowed. Neither may raise.
+    `on_token` hears of every sampled token, and may not raise.
     """
 
     def __init__(
@@ -104,7 +104,6 @@ class Generation(Sequence):
         max_context: int,
         on_token: Callable[[int], bool] | None,
         on_end: Callable[[], None],
-        masks: Callable[[list[int]], list[bytes]] | None = None,
     ) -> None:
         super().__init__(prompt, on_end)
         self.finish_reason: FinishReason = "length"
@@ -116,8 +115,8 @@ class Generation(Sequence):
         self._end_tokens = end_tokens
         most = max_context if params.max_tokens is None else params.max_tokens
         self._longest = min(self.prompt_length + most, max_context)
-        self._on_token, self._masks = on_token, masks
-        self._draft_masks: list[bytes] = []
+        self._on_token = on_token
+        self._masks: list[bytes] = []
         self._submitted = self._first = self._last = time.perf_counter()
         self._penalized = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (
             1,
@@ -155,10 +154,10 @@ class Generation(Sequence):
         decoding = not self.ended and self.prompt_length <= self.computed == len(self.tokens) - 1
         return self._longest - len(self.tokens) - 1 if decoding else 0
 
-    def propose(self, draft: list[int]) -> None:
-        if self._masks:
-            self._draft_masks = self._masks(draft)
-        self.draft = draft[: len(self._draft_masks) - 1] if self._masks else draft
+    def restrict(self, masks: list[bytes]) -> None:
+        self._masks, self.draft = masks, self.draft[: len(masks[1:])]
+        if not masks:
+            self.finish_reason = "stop"
 
     def sampling(self) -> Sampling:
         sampling = self._sampling
@@ -168,8 +167,7 @@ class Generation(Sequence):
             start = self.first_output + 1
             sampling = sampling._replace(given=self.tokens[start : start + given].tobytes())
         if self._masks:
-            masks = self._draft_masks if self.draft else self._masks([])
-            sampling = sampling._replace(masks=(b"",) * given + (*masks,))
+            sampling = sampling._replace(masks=(b"",) * given + (*self._masks[: 1 + len(self.draft)],))
         return sampling
 
     def accept(self, results: Results, row: int, count: int) -> bool:

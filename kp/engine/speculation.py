@@ -72,7 +72,7 @@ class Speculation:
         self._run_layer(offers, counts, drafts, schedulers)
         for offer, draft in zip(offers, drafts, strict=True):
             if draft:
-                offer.sequence.propose(draft[: schedulers[offer.host].make_room(offer.sequence, len(draft))])
+                offer.sequence.draft = draft[: schedulers[offer.host].make_room(offer.sequence, len(draft))]
 
     def _time(self, works: Many[list[Work]], seconds: float) -> None:
         items = [item for work in works for item in work]

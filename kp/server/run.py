@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,6 +26,9 @@ if TYPE_CHECKING:
 _IDLE_CONNECTION_SECONDS = 75
 _UNREAD_SECONDS = 300  # a client that has vanished, or stopped reading, then gives up its place
 _LAST_WRITES_SECONDS = 2
+# The engine's thread waits this long each time that it wants the GIL back from one that is reading a request,
+# and every worker waits with it. Python's own is ten times as long.
+_GIL_TURN_SECONDS = 0.0005
 _M_ARENA_MAX = -8  # of glibc's mallopt
 
 
@@ -35,6 +39,7 @@ def run(load: Callable[[], "LLM"], settings: Settings) -> None:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 is too few sockets
     # Or each of up to 32 threads that read bodies keeps a heap as large as the most that it ever needed.
     ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    sys.setswitchinterval(_GIL_TURN_SECONDS)
     service = Service(load, settings.max_requests)
     config = uvicorn.Config(
         build(settings, service),
