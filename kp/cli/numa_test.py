@@ -49,7 +49,8 @@ def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
         verdict = {"checks": [*map(asdict, checks)], "passed": passed}
         write_json(setting | {"simulated": simulated, "workers": workers} | verdict)
     else:
-        write(f"{model.model} in {design.weights}: {count} workers against one")
+        where = ", on every host" if model.hosts else ""
+        write(f"{model.model} in {design.weights}: {count} workers against one{where}")
         if simulated:
             write("The nodes are simulated: there are more workers than NUMA nodes.")
         _write_workers(workers)

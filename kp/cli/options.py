@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from kp.llm import LLM
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-_MODEL_HELP = "A Hugging Face name or folder."
+_MODEL_HELP = "A Hugging Face name (owner/model) or folder, or a folder from `kp convert`."
 
 JsonFlag = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 SystemFlag = Annotated[str | None, Option(help="The system message.")]
@@ -51,10 +51,11 @@ class ModelOptions:
     max_context: Annotated[int | None, _model("Most tokens in one request, answer included.")] = None
     cache_tokens: Annotated[int | None, _model("Tokens that the cache holds, over all requests.")] = None
     prefix_cache: Annotated[bool, _model("Reuse what earlier prompts computed.")] = True
-    speculate: Annotated[Drafts, _model("Where drafts come from.")] = "auto"
+    speculate: Annotated[Drafts, _model("Where guessed tokens come from; answers are the same.")] = "auto"
     placement: Annotated[PlacementChoice, _model("How workers share experts.")] = "auto"
     hosts: Annotated[
-        str | None, _model("Run across these, an MPI rank each.", metavar="A,B,...", envvar="KP_HOSTS")
+        str | None,
+        _model("Run across these machines, an MPI rank each.", metavar="A,B,...", envvar="KP_HOSTS"),
     ] = None
     expert_load: Annotated[Path | None, _model("Place experts by this recorded load.")] = None
     expert_copies: Annotated[int | None, _model("Most extra copies of hot experts, in each layer.")] = None
