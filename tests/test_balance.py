@@ -90,6 +90,14 @@ def test_uniform_routing_uses_every_expert_equally(checkpoint):
         assert (llm.expert_load().by_expert == 12).all()
 
 
+def test_polling_the_load_does_not_work_out_the_placement_again(checkpoint, monkeypatch):
+    with LLM(checkpoint("granite")) as llm:
+        assert not llm.expert_load().by_worker.any()
+        monkeypatch.delattr("kp.engine.loop.holdings")
+        llm.logits(tiny.prompt(50))
+        assert llm.expert_load().by_worker.sum(axis=1).tolist() == [150, 150]
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable
 from collections.abc import Sequence as Many
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kp.engine.blueprint import Blueprint
 from kp.engine.dispatcher import Dispatcher
@@ -24,6 +26,7 @@ from kp.engine.spreading import holdings, routers
 from kp.engine.stats import ExpertLoad, Stats
 from kp.errors import KpError
 from kp.ops import Only
+from kp.plan import Copies
 from kp.step import Chunk, Results
 
 T = TypeVar("T")
@@ -100,13 +103,11 @@ class Engine:
         return self._between_steps(take)
 
     def expert_load(self) -> ExpertLoad | None:
-        blueprint = self._hosts.blueprint
-        if not (layers := routers(blueprint.whole)):
+        if not self._holdings:
             return None
         hosts, by_expert, by_worker = self.ask("visits"), [], []
-        for name, router in layers.items():
+        for name, (copies, held) in self._holdings.items():
             visits = np.sum([host[name].copies for host in hosts], axis=0)
-            copies, held = holdings(blueprint.design, name, router)
             by_expert.append(np.bincount([copy.expert for copy in copies], visits))
             by_worker.append((visits @ held).round())
         return ExpertLoad(np.array(by_expert, np.int64), np.array(by_worker, np.int64))
@@ -139,6 +140,12 @@ class Engine:
                 add_load(record_load, {name: p + p.T - np.diag(p.diagonal()) for name, p in pairs.items()})
         finally:
             self._stop()
+
+    @cached_property
+    def _holdings(self) -> dict[str, tuple[Copies, NDArray[np.float64]]]:
+        """For a large cluster this takes a second, and the server's page asks for the load every second."""
+        design, whole = self._hosts.blueprint.design, self._hosts.blueprint.whole
+        return {name: holdings(design, name, router) for name, router in routers(whole).items()}
 
     def _stop(self) -> None:
         with self._changed:
