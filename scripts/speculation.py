@@ -18,6 +18,7 @@ from statistics import median
 from unittest.mock import patch
 
 from kp import LLM, SamplingParams
+from kp.measure.speed import overall_speed
 
 _PROSE = " ".join(topics["exceptions"].split()[1:170])
 _ORDERS = [
@@ -60,10 +61,8 @@ def kp_speed(llm: LLM, prompts: list[list[int]], params: SamplingParams, drafts:
     # On one load, since two of the same model differ in speed by where their memory lies.
     with nullcontext() if drafts else patch.object(llm._engine, "_speculation", None):
         usages = [completion.usage for completion in llm.generate(prompts, params)]
-    seconds = max(usage.first_token_seconds + usage.decode_seconds for usage in usages)
-    seconds -= min(usage.first_token_seconds for usage in usages)
     accepted = sum(usage.accepted_tokens for usage in usages) / max(sum(u.drafted_tokens for u in usages), 1)
-    return sum(usage.completion_tokens - 1 for usage in usages) / seconds, accepted
+    return overall_speed(usages), accepted
 
 
 def peer_speed(url: str, prompt: list[int], tokens: int) -> float:

@@ -1,9 +1,8 @@
 """The rows of the speed table: what is run, and how far ahead of the best peer kp aims to be."""
 
 from dataclasses import dataclass
-from typing import Literal
 
-Phase = Literal["prefill", "decode"]
+from kp.measure.speed import Phase
 
 
 @dataclass(frozen=True)

@@ -103,12 +103,9 @@ def decode_speed(usages: list[Usage]) -> float:
     Requests that are prefilled sooner decode during the others' prefill, and then end sooner too, in
     waves a step apart. Each wave after the first is a step of the last request's outside this span.
     """
-    start = max(usage.first_token_seconds for usage in usages)
     if any(usage.accepted_tokens for usage in usages):  # they end apart, so all their time counts
-        span = max(u.first_token_seconds + u.decode_seconds for u in usages) - min(
-            u.first_token_seconds for u in usages
-        )
-        return sum(usage.completion_tokens - 1 for usage in usages) / span
+        return overall_speed(usages)
+    start = max(usage.first_token_seconds for usage in usages)
     ends = sorted(usage.first_token_seconds + usage.decode_seconds for usage in usages)
     steps = usages[0].completion_tokens - 1
     if ends[0] <= start:
@@ -116,6 +113,13 @@ def decode_speed(usages: list[Usage]) -> float:
     shortest_step = (ends[0] - start) / steps / len(usages)  # no step is quicker than one token's share
     steps -= sum(later - earlier > shortest_step for earlier, later in pairwise(ends))
     return len(usages) * steps / (ends[0] - start)
+
+
+def overall_speed(usages: list[Usage]) -> float:
+    """Tokens a second from any request's first token until all have ended."""
+    start = min(usage.first_token_seconds for usage in usages)
+    end = max(usage.first_token_seconds + usage.decode_seconds for usage in usages)
+    return sum(usage.completion_tokens - 1 for usage in usages) / (end - start)
 
 
 def _medians(rows: Sequence[Sequence[float]]) -> list[float]:

@@ -1,6 +1,5 @@
 """Anthropic's /v1/messages."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -20,7 +19,8 @@ from kp.server.call import (
 )
 from kp.server.fields import Fields
 from kp.server.wire import Json, loads, named_event
-from kp.text.formats import END_THINK
+from kp.text.chat import SWITCHES
+from kp.text.formats import END_THINK, to_json
 
 if TYPE_CHECKING:
     from kp.llm import LLM
@@ -60,7 +60,7 @@ class MessagesCall(BlocksCall):
             return [self.llm.prepare(messages, params, **options)]
         # A last turn of the assistant's is the start of its answer.
         *messages, start = messages
-        thinks = any(options["template_options"].get(name) for name in ("thinking", "enable_thinking"))
+        thinks = any(options["template_options"].get(name) for name in SWITCHES)
         if options["tools"] or thinks or shape or start.get("tool_calls"):
             raise KpError(
                 "messages ends with the assistant's turn, which kp cannot continue along with tools, "
@@ -130,7 +130,7 @@ def read_conversation(llm: "LLM", body: Fields) -> tuple[list[Json], Json]:
     kind = choice.choice("type", ("auto", "any", "tool", "none"), "auto")
     named = kind == "tool" and {"type": "function", "function": {"name": choice.need("name", str)}}
     variables = read_thinking(body)
-    if llm.tokenizer.chat.switches_thinking and not variables.keys() & {"thinking", "enable_thinking"}:
+    if llm.tokenizer.chat.switches_thinking and not variables.keys() & SWITCHES:
         variables["thinking"] = False
     return messages, {
         "tools": [function_tool(tool, "input_schema") for tool in tools] or None,
@@ -158,15 +158,10 @@ def _turn(role: str, blocks: list[Fields]) -> list[Json]:
         message["reasoning_content"] = "\n\n".join(block.need("thinking", str) for block in kinds["thinking"])
     if kinds["tool_use"]:
         message["tool_calls"] = [
-            tool_call(block.need("id", str), block.need("name", str), _arguments(block.need("input", dict)))
+            tool_call(block.need("id", str), block.need("name", str), to_json(block.need("input", dict)))
             for block in kinds["tool_use"]
         ]
     return results if results and not kinds["text"] else [*results, message]
-
-
-def _arguments(values: Json) -> str:
-    """Spelled as models write them, since some templates put the string into the prompt."""
-    return json.dumps(values, ensure_ascii=False)
 
 
 def _content(block: Block) -> Json:

@@ -13,7 +13,7 @@ from kp.text.parser import Reasoning
 from kp.text.template import ChatTemplate
 from kp.text.tools import Tools
 
-_SWITCHES = "thinking", "enable_thinking"  # DeepSeek's and Kimi's name, and Qwen's and GLM's
+SWITCHES = "thinking", "enable_thinking"  # DeepSeek's and Kimi's name, and Qwen's and GLM's
 IF_ABLE = "if_able"  # a value of theirs: on, where the model can
 _QUESTION = {"role": "user", "content": "Hi"}
 
@@ -41,16 +41,16 @@ class Chat:
                 history, self.format.describe([t["function"] for t in tools.listed])
             )
         if thinking == IF_ABLE and self.switches_thinking:
-            return self.template.render(history, variables | dict.fromkeys(_SWITCHES, True))
+            return self.template.render(history, variables | dict.fromkeys(SWITCHES, True))
         if not isinstance(thinking, bool):
             return self.template.render(history, variables)
-        prompt = self.template.render(history, variables | dict.fromkeys(_SWITCHES, thinking))
+        prompt = self.template.render(history, variables | dict.fromkeys(SWITCHES, thinking))
         if not self.switches_thinking and thinking != self.reasons:
             cause = "always reasons" if self.reasons else "does not reason"
             raise KpError(
                 f"thinking is {str(thinking).lower()}, but this model {cause}; leave thinking unset."
             )
-        off = variables | dict.fromkeys(_SWITCHES, False)
+        off = variables | dict.fromkeys(SWITCHES, False)
         if thinking and self.switches_thinking and prompt == self.template.render(history, off):
             raise KpError(
                 "thinking is true, but this model's template cannot turn it on at this point of the "
@@ -66,14 +66,14 @@ class Chat:
 
     @cached_property
     def switches_thinking(self) -> bool:
-        off, on = (self._trial([_QUESTION], **dict.fromkeys(_SWITCHES, value)) for value in (False, True))
+        off, on = (self._trial([_QUESTION], **dict.fromkeys(SWITCHES, value)) for value in (False, True))
         return off != on
 
     def _variables(self, options: object) -> tuple[dict[str, Any], bool | str | None]:
         if not isinstance(options, Mapping | None):
             raise KpError(f"template_options is {type(options).__name__}; give a dict.")
         variables = dict(options or {})
-        wanted = [value for name in _SWITCHES if (value := variables.pop(name, None)) is not None]
+        wanted = [value for name in SWITCHES if (value := variables.pop(name, None)) is not None]
         if not all((isinstance(value, bool) or value == IF_ABLE) and value == wanted[0] for value in wanted):
             raise KpError(f'thinking, or enable_thinking, is not one bool; give true, false or "{IF_ABLE}".')
         for name in variables:
