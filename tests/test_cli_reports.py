@@ -89,7 +89,8 @@ def test_a_well_set_machine_has_no_findings(tmp_path: Path) -> None:
     assert diagnose(Topology.read(tmp_path, set(range(8))), ABLE, tmp_path) == []  # every core, if not thread
 
 
-def test_each_misconfiguration_is_found(tmp_path: Path) -> None:
+def test_each_misconfiguration_is_found(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.setattr("mmap.PAGESIZE", 4 << 10)
     machine(tmp_path, {0: (range(4), 64), 1: (range(4, 8), 16)})
     write(
         tmp_path / "sys/devices/system/cpu", {"online": "0-7", "cpu5/cpufreq/scaling_governor": "powersave"}

@@ -77,6 +77,17 @@ def test_kunpeng_with_an_empty_memory_channel_skips_that_node(tmp_path):
     assert topology.seats(None, None) == [Seat(0, span(0, 32)), Seat(2, span(64, 96)), Seat(3, span(96, 128))]
 
 
+@pytest.mark.parametrize(
+    ("size", "sharing", "sibling_offset", "expected"),
+    [("8192K", "0-11", None, (8 << 20) // 12), ("2048K", "0,12", 12, 2 << 20), ("", "0", None, 512 << 10)],
+    ids=["shared by cores", "shared by one core's threads", "no size"],
+)
+def test_a_core_counts_on_its_share_of_l2(tmp_path, size, sharing, sibling_offset, expected):
+    cpus = machine(tmp_path, {0: (range(12), 8)}, sibling_offset, size)
+    write(tmp_path, {"sys/devices/system/cpu/cpu0/cache/index2/shared_cpu_list": sharing})
+    assert Topology.read(tmp_path, cpus).l2_bytes == expected
+
+
 def test_memory_only_nodes_seat_nobody(tmp_path):
     nodes = {i: (range(38 * i, 38 * i + 38), 32) for i in range(16)} | dict.fromkeys(range(16, 32), ((), 4))
     topology = Topology.read(tmp_path, machine(tmp_path, nodes))

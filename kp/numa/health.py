@@ -63,7 +63,7 @@ def _memory(topology: Topology, abilities: Abilities, root: Path) -> Iterator[Fi
             "automatic NUMA balancing is on, and interrupts workers to look for pages to move",
             "run `sysctl kernel.numa_balancing=0`",
         )
-    if not abilities.huge_pages:
+    if not abilities.huge_pages and memory.wants_huge_pages():
         yield Finding(
             "huge_pages",
             "shared memory gets no huge pages, so reading weights misses the TLB more often",

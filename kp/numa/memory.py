@@ -27,6 +27,12 @@ _libc.madvise.argtypes = [ctypes.c_long] * 3
 _libc.syscall.argtypes = [ctypes.c_long] * 7
 
 
+def wants_huge_pages() -> bool:
+    """Only over pages of 4 KiB. Arm's 64 KiB pages miss the TLB seldom enough, and their huge pages, of
+    512 MiB, would back every thread's whole scratch and put sixteen stripes of a segment on one node."""
+    return mmap.PAGESIZE == 4 << 10
+
+
 def create(name: str) -> int:
     """The descriptor of a new, empty segment. Children inherit it only when it is passed to them."""
     return os.memfd_create(f"kp-{name}")
@@ -67,9 +73,10 @@ class _Mapping:
 
 
 def private(size_bytes: int) -> NDArray[np.uint8]:
-    """Zeros for this process alone, in huge pages where it can have them, and backed only once touched."""
+    """Zeros for this process alone, in huge pages where they help, and backed only once touched."""
     region = np.frombuffer(mmap.mmap(-1, size_bytes, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE), np.uint8)
-    _libc.madvise(region.ctypes.data, size_bytes, mmap.MADV_HUGEPAGE)
+    advice = mmap.MADV_HUGEPAGE if wants_huge_pages() else mmap.MADV_NOHUGEPAGE  # the default may be either
+    _libc.madvise(region.ctypes.data, size_bytes, advice)
     return region
 
 

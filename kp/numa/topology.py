@@ -12,7 +12,8 @@ from pathlib import Path
 from kp.errors import KpError, format_bytes
 from kp.request import check_number
 
-_DEFAULT_L2_BYTES = 512 << 10  # for virtual machines that hide their caches: the smallest in current servers
+# For virtual machines and Arm firmware that give no cache sizes: the smallest in current servers.
+_DEFAULT_L2_BYTES = 512 << 10
 _UNLIMITED_BYTES = 1 << 62  # cgroup v1 writes "no limit" as a number just under 2**63
 _MAX_THREADS = 8192  # the most CPUs that Linux supports
 
@@ -56,7 +57,7 @@ class Topology:
             cpu_quota=min(_cpu_quotas(root), default=None),
             memory_limit_bytes=min(_memory_left(root), default=None),
             smt=any(len(group) > 1 for group in siblings.values()),
-            l2_bytes=_l2_bytes(folder / f"cpu{cpus[0]}/cache"),
+            l2_bytes=_l2_bytes(folder / f"cpu{cpus[0]}/cache", len(siblings[cpus[0]])),
             skipped=tuple(skipped),
         )
 
@@ -205,10 +206,12 @@ def _usable_nodes(root: Path, cores: list[int]) -> tuple[list[Node], list[str]]:
     return nodes, [f"node {node_id}: {why}" for node_id, why in skipped.items()]
 
 
-def _l2_bytes(caches: Path) -> int:
+def _l2_bytes(caches: Path, threads_per_core: int) -> int:
+    """One core's share: twelve cores of an A64FX have one L2, and so have four of Intel's small cores."""
     for cache in caches.glob("index*"):
         if _read(cache / "level") == "2" and (size := re.fullmatch(r"([1-9]\d*)K", _read(cache / "size"))):
-            return int(size[1]) << 10
+            cores = len(_id_list(_read(cache / "shared_cpu_list"))) // max(threads_per_core, 1)
+            return (int(size[1]) << 10) // max(cores, 1)
     return _DEFAULT_L2_BYTES
 
 
