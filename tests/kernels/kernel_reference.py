@@ -113,7 +113,11 @@ def held(core, format, w):
 
 def identity(format, width):
     """The weights that are held as an identity matrix, for a width of whole depth units."""
-    return unrotate(np.eye(width)) if format == "int8" else np.eye(width, dtype=np.float32)
+    matrix = np.eye(width, dtype=np.float32)
+    for start in range(0, width if format == "int8" else 0, GROUP):
+        block = matrix[start : start + GROUP, start : start + GROUP]
+        block[:] = _rotation(len(block)).T
+    return matrix
 
 
 def operand(core, format, x):

@@ -21,6 +21,11 @@ POISON = 0x7FC07FC0  # NaN as one fp32, and as two bf16 or fp16
 THREADS = [1, 2, 3, 7]
 
 
+def sized(usual, emulated):
+    """An emulator takes some 20 ns for each float product, so the largest cases shrink under one."""
+    return emulated if os.environ.get("KP_EMULATED") == "1" else usual
+
+
 def chunk(core, count, position=0, *, tokens=None, pages=None, outputs=0, expanded=False, sampling=None):
     tokens = np.zeros(count) if tokens is None else tokens
     pages = np.zeros((position + count) // core.PAGE + 1) if pages is None else pages

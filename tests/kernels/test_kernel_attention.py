@@ -19,7 +19,7 @@ from kernel_reference import (
     rounds_to_bf16,
     unrotate,
 )
-from kernel_rig import THREADS, Rig, assert_same_bits, chunk, write
+from kernel_rig import THREADS, Rig, assert_same_bits, chunk, sized, write
 
 from kp.ops import Cache, Home, Only, Rotary, Rows
 
@@ -216,7 +216,7 @@ def attention(queries, keys, values, visible, span, narrow):
 
 
 def cut_at(*edges):
-    return [[(0, start, stop)] for start, stop in pairwise(edges)]
+    return [[(0, start, stop)] for start, stop in pairwise(sorted(set(edges)))]
 
 
 @pytest.fixture(params=["bf16", "int8", "fp32"])
@@ -230,14 +230,15 @@ def kv(request):
 )
 def test_attention_matches_float64_with_the_same_bits_however_it_is_cut(core, name, kv, rng):
     page, span = core.PAGE, core.SPAN_POSITIONS
-    length = 2 * span + 7
+    last = sized(2, 1) * span
+    length = last + 7
     layer = Layer(core, rng, SHAPES[name], kv, [length])
     # Single tokens on both sides of each edge, and chunks from odd positions across them. With several
     # threads and so few queries, spans are shared out.
     single = cut_at(
-        0, 1, 2, 3, *range(page - 1, page + 2), *range(span - 1, span + 3), 2 * span, length - 1, length
+        0, 1, 2, 3, *range(page - 1, page + 2), *range(span - 1, span + 3), last, length - 1, length
     )
-    across = cut_at(0, 17, page + 3, span - 5, span + 4, 2 * span - 3, length)
+    across = cut_at(0, 17, page + 3, span - 5, span + 4, last - 3, length)
 
     [whole] = layer.run(cut_at(0, length))
 
@@ -249,7 +250,7 @@ def test_attention_matches_float64_with_the_same_bits_however_it_is_cut(core, na
 
 @pytest.mark.parametrize("name", ["grouped", "absorbed", "expanded"])
 def test_batch_mates_and_unwanted_rows_change_nothing(core, name, kv, rng):
-    lengths = [core.SPAN_POSITIONS + 9, 3, core.PAGE + 1, core.SPAN_POSITIONS + 40]
+    lengths = [core.SPAN_POSITIONS + 9, 3, core.PAGE + 1, sized(core.SPAN_POSITIONS, 0) + 40]
     layer = Layer(core, rng, SHAPES[name], kv, lengths)
     alone = layer.run([[(i, 0, length)] for i, length in enumerate(lengths)])
     steps = [[(i, 0, length - 2) for i, length in enumerate(lengths)]]
@@ -341,7 +342,7 @@ def test_sparse_attention_expands_only_the_rows_that_attend_to_all_they_see(core
 @pytest.mark.parametrize("trend", [-1, 0, 1], ids=["falling", "level", "rising"])
 def test_scores_and_values_far_beyond_fp16_are_safe(core, kv, trend, rng):
     length = 2 * core.SPAN_POSITIONS + 7
-    layer = Layer(core, rng, Shape("paged", 2, 1, 16, 2, 16), kv, [length])
+    layer = Layer(core, rng, Shape("paged", sized(2, 1), 1, 16, 2, 16), kv, [length])
     q, k, v = layer.requests[0]
     q[..., 0], k[:, 0, 0] = 8, trend * np.arange(length) - 1000  # spans' peaks differ by hundreds
     v *= 1e15

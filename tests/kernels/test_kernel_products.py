@@ -20,7 +20,7 @@ from kernel_reference import (
     unpack,
     weight_error,
 )
-from kernel_rig import THREADS, Rig, assert_same_bits, chunk, multiply, pack
+from kernel_rig import THREADS, Rig, assert_same_bits, chunk, multiply, pack, sized
 from ml_dtypes import bfloat16
 from numpy.testing import assert_array_equal
 
@@ -86,7 +86,7 @@ def test_ragged_outputs_and_widths_match_float64(core, format, outputs, width, r
 @pytest.mark.parametrize("l2_bytes", [32 << 10, 2 << 20])
 @pytest.mark.parametrize("rows", [1, 13, 400])
 def test_products_have_the_same_bits_at_any_thread_count_and_cache_size(core, format, rows, l2_bytes, rng):
-    x, w = normal(rng, rows, 130), normal(rng, 300, 130)
+    x, w = normal(rng, rows, 130), normal(rng, sized(300, 300 if rows < 400 else 40), 130)
     expected = multiply(core, format, x, w)
 
     for threads in THREADS:
@@ -104,7 +104,7 @@ def test_int8_is_within_its_quantisation_bound_despite_outliers(core, width, rng
 @pytest.mark.parametrize("width", [64, 128, 320])
 def test_int8_sums_neither_saturate_nor_wrap(core, width, rng):
     # Every row meets itself and its negation, where a half's sum is the product of the two norms.
-    x = extremes(rng, width)
+    x = extremes(rng, width)[:: sized(1, 1 if width == 128 else 3)]
     expected, bound = product(core, "int8", x, x)
 
     actual = multiply(core, "int8", x, x)
@@ -250,7 +250,8 @@ def check_gated(actual, core, format, x, gate, up):
 
 # With few groups of 128 outputs for each thread they are spilled; with many, or with one thread, fused.
 @pytest.mark.parametrize(
-    ("rows", "width"), [(1, 1), (1, 200), (2, 1100), (7, 129), (13, 64), (97, 333), (400, 520)]
+    ("rows", "width"),
+    [(1, 1), (1, 200), (2, 1100), (7, 129), (13, 64), (97, sized(333, 133)), (400, sized(520, 20))],
 )
 def test_gated_products_match_float64_fused_or_spilled(core, format, rows, width, rng):
     x, gate, up, down = normal(rng, rows, 70), *normal(rng, 2, width, 70) / 4, normal(rng, 19, width)
@@ -302,7 +303,7 @@ def routed(rng, rows, count, hidden=75):
         (1, [128] * 6),
         (2, [0, 128, 256, 72, 0, 200]),
         (13, [200, 0, 0, 128, 1, 0]),
-        (400, [0, 64, 136, 128, 0, 40]),
+        (sized(400, 70), [0, 64, 136, 128, 0, 40]),
         (5, [0] * 6),
     ],
 )

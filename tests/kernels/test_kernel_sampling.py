@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from kernel_reference import U, assert_within, exp_error, normal
-from kernel_rig import THREADS, Rig, assert_same_bits, chunk, int32_bytes
+from kernel_rig import THREADS, Rig, assert_same_bits, chunk, int32_bytes, sized
 from numpy.testing import assert_array_equal
 
 from kp.ops import Home, Rows
@@ -229,7 +229,7 @@ def test_neighbouring_seeds_and_positions_draw_independently(core):
 
 
 @pytest.mark.parametrize("count", [0, 1, 5, MAX_LOGPROBS])
-@pytest.mark.parametrize("vocab", [3, 65, 129_280])
+@pytest.mark.parametrize("vocab", [3, 65, sized(129_280, 4099)])
 def test_logprobs_are_the_models_own_before_any_setting(core, vocab, count, rng):
     logits = normal(rng, 4, vocab) * np.float32([[1], [4], [30], [2]])
     logits[3] = logits[3].round() - 1000  # ties
