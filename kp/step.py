@@ -8,7 +8,6 @@ from numpy.typing import NDArray
 
 class Sampling(NamedTuple):
     settings: dict[str, float]  # the fields of Sampling in kernels/thread.pxi
-    history: bytes  # int32: the request's tokens, if it has penalties
     bias_tokens: bytes  # int32
     bias_values: bytes  # float32
     # These have an entry for each output row, from the chunk's first. Rows past the last have none.

@@ -87,6 +87,15 @@ def test_requests_that_share_a_prefix_match_those_that_run_alone(model, llm):
     assert hits[0].usage.cached_tokens == 256
 
 
+def test_a_prefix_shared_within_one_step_changes_nothing(model):
+    prompts = [tiny.prompt(length) + tiny.prompt(9, seed) for length in (70, 200) for seed in (1, 2)]
+    with LLM(model, workers=2) as caching:
+        hits = caching.generate(prompts, PARAMS)
+        assert [hit.usage.cached_tokens for hit in hits] == [0, 64, 0, 192]
+    with LLM(model, workers=2, prefix_cache=False) as plain:
+        assert [hit.logprobs for hit in hits] == together(plain, prompts)
+
+
 @pytest.mark.parametrize("prefix_cache", [False, True])
 def test_pre_emption_changes_nothing(model, llm, monkeypatch, prefix_cache):
     prompts = [tiny.prompt(length, seed=1) for length in (60, 190, 120, 180, 10, 250)]

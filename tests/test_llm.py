@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import pickle
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -83,6 +84,23 @@ def test_greedy_takes_the_largest_logit(llm):
     logits = llm.logits(PROMPT + completion.token_ids[:-1])
     assert (logits.dtype, logits.shape) == (np.float32, (29, tiny.VOCAB))
     assert logits[9:].argmax(axis=1).tolist() == completion.token_ids
+
+
+def test_penalties_see_the_whole_history_without_its_being_resent(llm, monkeypatch):
+    prompt, step, sizes = tiny.prompt(150, seed=9), llm.host.step, []
+    llm.generate([prompt], tiny.params(1))  # with no penalties, and two pages stay cached
+    monkeypatch.setattr(
+        llm.host, "step", lambda chunks: sizes.append(len(pickle.dumps(chunks))) or step(chunks)
+    )
+    params = tiny.params(60, temperature=0, repetition_penalty=3.0, frequency_penalty=0.5)
+    [answer] = llm.generate([prompt], params)
+    assert answer.usage.cached_tokens == 128 and max(sizes) < 4 * len(prompt)
+
+    for count, logits in enumerate(llm.logits(prompt + answer.token_ids)[len(prompt) - 1 : -1]):
+        said = answer.token_ids[:count]
+        seen = np.unique(prompt + said)
+        logits[seen] *= np.where(logits[seen] > 0, 1 / 3, 3)
+        assert (logits - 0.5 * np.bincount(said, minlength=len(logits))).argmax() == answer.token_ids[count]
 
 
 def test_a_stop_string_that_spans_tokens_cuts_the_text(llm):

@@ -74,26 +74,31 @@ class Machine:
 
     def step(self):
         scheduler, before = self.scheduler, list(self.scheduler.running)
-        work = scheduler.schedule(self.step_tokens)
+        work, self.running_before = scheduler.schedule(self.step_tokens), before
         self.restarts += sum(request in scheduler.waiting for request in before)
         assert work or not (scheduler.running or scheduler.waiting)
         chunks = [chunk for _, chunk, _ in work]
         assert sum(len(chunk.tokens) // 4 for chunk in chunks) <= self.step_tokens
         assert sum(chunk.outputs for chunk in chunks) <= self.step_outputs
         assert [chunk.expanded for chunk in chunks] == sorted(chunk.expanded for chunk in chunks)
-        holders = self.holders()
-        scheduler.record(work, {"tokens": [token for item in work for token in self.run(*item[:2], holders)]})
+        self.holders()
+        scheduler.record(work, {"tokens": [token for item in work for token in self.run(*item[:2])]})
         self.holders()
         return work
 
-    def run(self, request, chunk, holders):
+    def run(self, request, chunk):
         pages, new = array("i", chunk.pages), array("i", chunk.tokens)
         stop = chunk.position + len(new)
         assert new and new == request.tokens[chunk.position : stop] and not request.cancelled
         for position in range(stop):
             slot, history = (pages[position // PAGE], position % PAGE), request.tokens[: position + 1]
             if position >= chunk.position:
-                assert holders[slot[0]] == 1
+                others = (other for other in self.scheduler.running if other is not request)
+                assert all(  # only those that this step has admitted share a page that it writes
+                    other.tokens[: position + 1] == history and other not in self.running_before
+                    for other in others
+                    if slot[0] in other.pages
+                )
                 assert request.forms.setdefault(position, chunk.expanded) == chunk.expanded
                 self.slots[slot] = history
             assert self.slots[slot] == history
@@ -103,7 +108,6 @@ class Machine:
         holders = Counter(page for request in self.scheduler.running for page in request.pages)
         assert self.scheduler.pool.available == self.pages - len(holders)
         assert not any(request.pages for request in self.scheduler.waiting)
-        return holders
 
     def drain(self):
         for _ in range(10_000):
@@ -190,6 +194,14 @@ def test_a_failed_request_leaves_no_pages_to_reuse():
     machine = Machine(pages=30)
     assert machine.complete(range(40), 5, fails=True).error
     assert machine.complete(range(40), 5).cached_tokens == 0
+
+
+def test_prompts_that_arrive_together_compute_what_they_share_once():
+    machine = Machine(pages=30, step_tokens=64)
+    requests = [machine.submit([*range(20), last], 3) for last in range(4)]
+    assert [len(chunk.tokens) // 4 for _, chunk, _ in machine.step()] == [21, 1, 1, 1]
+    machine.drain()
+    assert all(request.outputs == request.expected() for request in requests)
 
 
 def test_an_equal_page_after_another_prefix_is_no_hit():

@@ -221,6 +221,18 @@ def test_stream_joins_to_the_decoded_text_cut_at_the_first_stop(tokenizer):
         assert ("".join(shown), until.stopped) == (text[:cut], matched)
 
 
+def test_among_many_stops_the_longest_beginning_is_held_and_none_is_tried_in_turn(monkeypatch):
+    monkeypatch.delattr("kp.text.filters.find")
+    rng = random.Random(2)
+    stop = tuple("".join(rng.choices("abcde", k=rng.randint(1, 7))) + "!" for _ in range(200))
+    text, until = "", UntilStop(stop, (shown := []).append)
+    for _ in range(200):
+        until(new := "".join(rng.choices("abcdef", k=rng.randrange(5))))
+        text += new
+        safe = next(at for at in range(len(text) + 1)[-8:] if any(s.startswith(text[at:]) for s in stop))
+        assert "".join(shown) == text[:safe]
+
+
 def test_stream_holds_no_more_than_it_must(pieces):
     tokenizer, shown = Tokenizer.load(pieces), []
     stream = TextStream(tokenizer, tokenizer.special)

@@ -52,7 +52,7 @@ class Executor:
         self._layout, self._pages, self._own, self._host = layout, pages, segments[worker], host
         self._segments = segments  # sums read the other workers' too, which stay mapped only while held
         self._binder = Binder(layout, checkpoint, pages, [s.ctypes.data for s in segments], host.ctypes.data)
-        self._batch = core.Batch(layout.capacity.step_tokens, layout.capacity.step_outputs)
+        self._batch = core.Batch(layout.capacity.step_tokens, layout.capacity.step_outputs, max(pages, 1))
         self._steps = layout.step_ops(draft=False), layout.step_ops(draft=True)
         cpus = crew.cpus[worker]
         self._scratch = memory.private(core.team_bytes(len(cpus)))

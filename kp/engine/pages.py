@@ -1,5 +1,6 @@
 """Who holds which cache pages, and which finished pages a later prompt may reuse. No tensors."""
 
+from collections import OrderedDict
 from itertools import count
 
 Key = tuple[int, bytes]  # the identity of the prefix before a page, and the page's tokens
@@ -13,7 +14,8 @@ class PagePool:
     def __init__(self, pages: int) -> None:
         self._holders = [0] * pages
         self._free = list(reversed(range(pages)))
-        self._idle: dict[int, None] = {}  # finished and unheld, least recently used first
+        # Finished and unheld, least recently used first. A dict would search past all that it has evicted.
+        self._idle: OrderedDict[int, None] = OrderedDict()
         self._finished: dict[Key, tuple[int, int]] = {}  # -> page, identity of the prefix that it ends
         self._keys: dict[int, Key] = {}
         self._identities = count(1)

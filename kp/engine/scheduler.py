@@ -93,6 +93,8 @@ class Scheduler:
         while tokens and outputs and (chosen := queue.popleft() if queue else self._admit()):
             chunk = self._cut(chosen, tokens, outputs)
             work.append(Work(chosen, chunk, len(chosen.draft)))
+            # A layer writes the cache for all rows before any attends, so this step's own may share pages.
+            self._offer_pages(chosen, chunk.position + len(chunk.tokens) // 4 - len(chosen.draft))
             tokens -= len(chunk.tokens) // 4
             outputs -= chunk.outputs
         return sorted(work, key=lambda item: item.chunk.expanded)
@@ -113,8 +115,8 @@ class Scheduler:
             if failure:
                 for page in sequence.pages:
                     self.pool.forget(page)
-            elif self._reuse:
-                self._offer_pages(sequence)
+            elif accepted:
+                self._offer_pages(sequence, sequence.computed)
             if done:
                 self.end(sequence, failure)
             row += chunk.outputs
@@ -150,12 +152,10 @@ class Scheduler:
         self.running.append(self.waiting.popleft())
         return sequence
 
-    def _offer_pages(self, sequence: Sequence) -> None:
+    def _offer_pages(self, sequence: Sequence, computed: int) -> None:
         """Only to requests that would compute them in the same form."""
-        offered = (
-            min(sequence.computed, sequence.prompt_length) if self._expands(sequence) else sequence.computed
-        )
-        while sequence.finished_pages < offered // self._page_tokens:
+        offered = min(computed, sequence.prompt_length) if self._expands(sequence) else computed
+        while self._reuse and sequence.finished_pages < offered // self._page_tokens:
             page = sequence.pages[sequence.finished_pages]
             sequence.prefix = self.pool.finish(page, sequence.prefix, self._next_page_tokens(sequence))
             sequence.finished_pages += 1

@@ -118,11 +118,6 @@ class Generation(Sequence):
         self._on_token = on_token
         self._masks: list[bytes] = []
         self._submitted = self._first = self._last = time.perf_counter()
-        self._penalized = (params.repetition_penalty, params.presence_penalty, params.frequency_penalty) != (
-            1,
-            0,
-            0,
-        )
         self._sampling = _sampling(params, self.prompt_length)
 
     @property
@@ -161,8 +156,6 @@ class Generation(Sequence):
 
     def sampling(self) -> Sampling:
         sampling = self._sampling
-        if self._penalized:
-            sampling = sampling._replace(history=(self.tokens + array("i", self.draft)).tobytes())
         if given := min(self._unscored, STEP_OUTPUTS):  # no step has more output rows
             start = self.first_output + 1
             sampling = sampling._replace(given=self.tokens[start : start + given].tobytes())
@@ -216,7 +209,7 @@ def _sampling(params: SamplingParams, prompt_length: int) -> Sampling:
         "prompt_length": prompt_length,
     }
     bias = params.logit_bias or {}
-    return Sampling(settings, b"", array("i", bias).tobytes(), array("f", bias.values()).tobytes())
+    return Sampling(settings, array("i", bias).tobytes(), array("f", bias.values()).tobytes())
 
 
 _GREEDY = _sampling(SamplingParams(temperature=0), 0)

@@ -12,15 +12,18 @@ cdef class Batch:
     cdef Row* rows[2]
     cdef Segment* segments[2]
     cdef isize[2] capacity
+    cdef int32_t* cached  # [pages][PAGE]: the token at each place of the cache, so that no step resends them
     cdef object chunks  # owns the bytes that the segments point into
 
-    def __cinit__(self, isize tokens, isize outputs):
+    def __cinit__(self, isize tokens, isize outputs, isize pages):
         self.capacity = [tokens, outputs]
+        self.cached = <int32_t*>allocate(pages * PAGE * sizeof(int32_t))
         for kind in range(2):
             self.rows[kind] = <Row*>allocate(self.capacity[kind] * sizeof(Row))
             self.segments[kind] = <Segment*>allocate(self.capacity[kind] * sizeof(Segment))
 
     def __dealloc__(self):
+        free(self.cached)
         for kind in range(2):
             free(self.rows[kind])
             free(self.segments[kind])
@@ -44,10 +47,12 @@ cdef class Batch:
             if sampling is not None:
                 segment.sampled = True
                 segment.sampling = sampling.settings
-                segment.history = <int32_t*><char*><bytes?>sampling.history if sampling.history else NULL
+                segment.history = self.cached if has_penalties(&segment.sampling) else NULL
                 segment.bias_tokens = <int32_t*><char*><bytes?>sampling.bias_tokens
                 segment.bias_values = <float*><char*><bytes?>sampling.bias_values
                 segment.biases = len(sampling.bias_tokens) // 4
+            if state is None:
+                self.remember(&segment, <int32_t*><char*>tokens)
             first = self.sets[0].count
             self.add(0, segment, <int32_t*><char*>tokens, first if state is None else state, expanded)
             self.follow(self.rows[0] + first, segment.count, following, outputs if state is None and sampling else 0)
@@ -59,6 +64,11 @@ cdef class Batch:
                 if sampling is not None:
                     first = self.sets[SUBSETS].count - outputs
                     self.steer(self.rows[1] + first, outputs, sampling.given, sampling.masks)
+
+    cdef void remember(self, const Segment* segment, const int32_t* tokens) noexcept:
+        cdef isize i
+        for i in range(segment.count):
+            self.cached[place_of(segment, segment.position + i)] = tokens[i]
 
     cdef void follow(self, Row* rows, isize count, isize following, isize drawn) noexcept:
         """Before the chunk's outputs are added, of which `drawn` draw a token."""

@@ -104,16 +104,25 @@ cdef isize choose(const Sampling* s, float* weights, int32_t* tokens, isize voca
     return tokens[draw(weights, count, floor, share)]
 
 
+cdef inline bint has_penalties(const Sampling* s) noexcept nogil:
+    return s.repetition_penalty != 1 or s.presence_penalty != 0 or s.frequency_penalty != 0
+
+
+cdef inline isize place_of(const Segment* segment, isize position) noexcept nogil:
+    """In the history."""
+    return <isize>segment.pages[<size_t>position // PAGE] * PAGE + <size_t>position % PAGE
+
+
 cdef void penalize(const Segment* segment, isize length, float* logits, int32_t* seen) noexcept nogil:
     cdef const Sampling* s = &segment.sampling
     cdef isize i, token
     for i in range(length):
-        seen[segment.history[i]] = 0
+        seen[segment.history[place_of(segment, i)]] = 0
     for i in range(length):  # 1 for the prompt alone, else 1 + the count in the output
-        token = segment.history[i]
+        token = segment.history[place_of(segment, i)]
         seen[token] = max(seen[token], 1) + (i >= s.prompt_length)
     for i in range(length):
-        token = segment.history[i]
+        token = segment.history[place_of(segment, i)]
         if seen[token]:
             logits[token] *= <float>(1 / s.repetition_penalty if logits[token] > 0 else s.repetition_penalty)
             if seen[token] > 1:

@@ -26,7 +26,7 @@ cdef struct Segment:  # consecutive tokens of one request
     bint expanded  # the form of its latent attention
     bint sampled
     Sampling sampling
-    const int32_t* history  # the request's tokens, if it has penalties
+    const int32_t* history  # [pages][PAGE]: the tokens in the cache, if the request has penalties
     isize biases
     const int32_t* bias_tokens
     const float* bias_values

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from collections import OrderedDict
 
 from kp.errors import KpError
 from kp.server.wire import Json, dumps
@@ -14,7 +15,7 @@ class History:
     """Holds the newest, in memory. Threads may share it."""
 
     def __init__(self, capacity_bytes: int = MAX_HISTORY_BYTES) -> None:
-        self._conversations: dict[str, str] = {}  # oldest first
+        self._conversations: OrderedDict[str, str] = OrderedDict()  # oldest first
         self._free_bytes = capacity_bytes
         self._lock = threading.Lock()
 
@@ -24,7 +25,7 @@ class History:
             self._conversations[response_id] = packed
             self._free_bytes -= len(packed) + _ENTRY_BYTES
             while self._free_bytes < 0:
-                oldest = self._conversations.pop(next(iter(self._conversations)))
+                _, oldest = self._conversations.popitem(last=False)
                 self._free_bytes += len(oldest) + _ENTRY_BYTES
 
     def recall(self, response_id: str) -> list[Json]:

@@ -1,5 +1,7 @@
 """Sinks that hold text back until it is safe to show."""
 
+from bisect import bisect_left
+
 from kp.text.formats import SPACE
 from kp.text.scanner import Sink, find
 
@@ -9,13 +11,16 @@ class UntilStop:
 
     def __init__(self, stop: tuple[str, ...], sink: Sink) -> None:
         self.stopped: str | None = None  # the one that matched; nothing more will pass
-        self._stop, self._sink = stop, sink
+        self._stop, self._sink = sorted(stop), sink
         self._held = ""  # may yet grow into a stop string
 
     def __call__(self, new: str) -> None:
         if not self.stopped:
             text = self._held + new
-            safe, self.stopped = find(text, self._stop)
+            if any(map(text.__contains__, self._stop)):
+                safe, self.stopped = find(text, self._stop)
+            else:
+                safe = self._safe(text)
             self._held = "" if self.stopped else text[safe:]
             if safe:
                 self._sink(text[:safe])
@@ -24,6 +29,15 @@ class UntilStop:
         if self._held:
             self._sink(self._held)
         self._held = ""
+
+    def _safe(self, text: str) -> int:
+        """Where the text may yet grow into a stop string. `find` would try each, of perhaps hundreds."""
+        stop = self._stop
+        for start in range(len(text) if stop else 0):
+            after = bisect_left(stop, rest := text[start:])
+            if after < len(stop) and stop[after].startswith(rest):
+                return start
+        return len(text)
 
 
 class Trimmed:

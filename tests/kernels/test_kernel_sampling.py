@@ -28,10 +28,12 @@ def request(core, count=1, position=0, history=(), bias=None, given=(), allowed=
     """A chunk that samples `count` rows. With a history, they are its last positions."""
     bias = bias or {}
     values = np.float32(list(bias.values())).tobytes()
-    sampling = Sampling(NEUTRAL | settings, int32_bytes(history), int32_bytes(list(bias)), values)
+    sampling = Sampling(NEUTRAL | settings, int32_bytes(list(bias)), values)
     masks = (np.packbits(np.pad(flags, (0, -len(flags) % 32)), bitorder="little") for flags in allowed)
     sampling = sampling._replace(given=int32_bytes(given), masks=tuple(mask.tobytes() for mask in masks))
-    return chunk(core, count, len(history) - count if history else position, outputs=count, sampling=sampling)
+    if history:
+        return chunk(core, len(history), tokens=history, outputs=count, sampling=sampling)
+    return chunk(core, count, position, outputs=count, sampling=sampling)
 
 
 def sample(core, logits, chunks, **options):
