@@ -26,7 +26,9 @@ def convert(
         Literal["packed", "bf16", "channel-int8"],
         Option(help="kp's packed store, or a Hugging Face folder that other tools read."),
     ] = "packed",
-    weights: Annotated[Precision | None, Option(help="A packed store's format.", show_default="int8")] = None,
+    weights: Annotated[
+        Precision | None, Option(help="A packed store's format.", show_default="int8, but 4 bits stay")
+    ] = None,
     threads: Annotated[int | None, Option(help="Threads.", show_default="one a core")] = None,
     as_json: JsonFlag = False,
 ) -> None:
