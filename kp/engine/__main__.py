@@ -1,6 +1,10 @@
 """The entry point of a worker process."""
 
-from kp.engine.worker import serve
-from kp.numa.group import Member
+import gc
+
+gc.set_threshold(50_000)  # collecting as often as usual takes a tenth of the start
+
+from kp.engine.worker import serve  # noqa: E402
+from kp.numa.group import Member  # noqa: E402
 
 Member.main(serve)
