@@ -8,6 +8,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+os.environ.setdefault("KP_SHARED_CORES", "1")  # with the other tests
+os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # torch's large tensors take huge pages, and far fewer faults
+
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):

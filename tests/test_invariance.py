@@ -45,7 +45,8 @@ def test_batch_mates_and_their_order_change_nothing(llm, alone):
 
 
 @pytest.mark.parametrize("threads", [2, 3])
-def test_thread_count_changes_nothing(model, alone, threads):
+def test_thread_count_changes_nothing(model, alone, monkeypatch, threads):
+    monkeypatch.delenv("KP_SHARED_CORES")  # so that waits spin, as they do for users
     with LLM(model, workers=1, threads=threads, prefix_cache=False) as llm:
         assert together(llm, PROMPTS) == alone
         assert one_by_one(llm, PROMPTS) == alone

@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 
 import psutil
 import pytest
@@ -44,16 +43,3 @@ def test_more_workers_take_little_more_memory():
             return sum(psutil.Process(pid).memory_full_info().pss for pid in llm.host.group.pids)
 
     assert pss(4) <= 1.05 * pss(1) + 3 * 60e6
-
-
-def test_an_idle_engine_sleeps():
-    with LLM(SMOL, workers=2, cache_tokens=1024) as llm:
-        llm.logits([1, 2, 3])
-        processes = [psutil.Process(pid) for pid in llm.host.group.pids]
-        time.sleep(0.2)  # past the spin
-        before = [process.cpu_times() for process in processes]
-        time.sleep(3)
-        after = [process.cpu_times() for process in processes]
-
-    used = sum(b.user + b.system - a.user - a.system for a, b in zip(before, after, strict=True))
-    assert used < 0.01 * 3

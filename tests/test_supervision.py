@@ -176,8 +176,10 @@ def test_a_step_longer_than_the_stall_deadline_is_not_reported(pool, monkeypatch
         assert len(request.result()[0].token_ids) == 1
 
 
-def test_an_idle_engine_sleeps(model):
-    with LLM(model, workers=2, threads=4) as llm:
+@pytest.mark.parametrize("threads", [2, 4])  # with a core each they spin first
+def test_an_idle_engine_sleeps(model, monkeypatch, threads):
+    monkeypatch.delenv("KP_SHARED_CORES")
+    with LLM(model, workers=2, threads=threads) as llm:
         llm.logits([1])
         time.sleep(0.1)
         workers = [psutil.Process(pid) for pid in llm.host.group.pids]

@@ -25,6 +25,7 @@ STALL_SECONDS = 15
 _CHECK_SECONDS = 0.25  # how often a waiting ring calls its check: NAP_NS in kernels/sync.pxi
 # Longer than the front end takes between steps, so that no thread sleeps while there is work.
 _SPIN_NS = 2_000_000
+_SHARING_SPIN_NS = 20_000  # beside another busy program, a thread that yields loses a whole time slice
 
 
 class Group:
@@ -34,9 +35,8 @@ class Group:
         """`crowded` says that other groups run on the same cores."""
         self.seats = seats
         cpus = [cpu for seat in seats for cpu in seat.cpus]
-        self.spin_ns = (
-            0 if crowded or len(set(cpus)) < len(cpus) else _SPIN_NS
-        )  # a shared core has other work
+        spin_ns = _SHARING_SPIN_NS if os.environ.get("KP_SHARED_CORES") == "1" else _SPIN_NS
+        self.spin_ns = 0 if crowded or len(set(cpus)) < len(cpus) else spin_ns  # a shared core has other work
         self.expect_progress = False  # whether a wait may end in a stall, or the workers may be reading disks
         self._core = isa.core()
         self._processes: list[subprocess.Popen[bytes]] = []
