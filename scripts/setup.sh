@@ -49,32 +49,32 @@ ensure_venv() {
   "$base" -m venv --clear .venv || fail "could not create $PWD/.venv; see the message above."
 }
 
-# The build's own requirements stay in .venv, so that rebuilding needs no network.
-requirements() {
-  $python - "$extra" <<'PY'
+# Of the build or of the project. The build's stay in .venv, so that rebuilding needs no network.
+install_requirements() {
+  $python - "$1" "$extra" >".venv/$1.txt" <<'PY'
 import sys, tomllib
 
 with open("pyproject.toml", "rb") as file:
     settings = tomllib.load(file)
 project = settings["project"]
-extra = project["optional-dependencies"][sys.argv[1]] if sys.argv[1] else []
-print(*settings["build-system"]["requires"], *project["dependencies"], *extra, sep="\n")
+extra = project["optional-dependencies"][sys.argv[2]] if sys.argv[2] else []
+needs = {"build": settings["build-system"]["requires"], "project": project["dependencies"] + extra}
+print(*needs[sys.argv[1]], sep="\n")
 PY
+  pip_install -r ".venv/$1.txt" || fail "pip could not install the dependencies; see its message above."
 }
 
 project="$PWD $(cksum pyproject.toml)" # an editable install holds the tree's path
 sources=$(find setup.py kp/_kernels.pyx kp/kernels -type f ! -name '*.pyc' -exec cksum {} + | LC_ALL=C sort)
 
-if ! is_current "packages$extra" "$project"; then
-  ensure_venv
-  begin "packages$extra" "installing dependencies into .venv"
-  requirements >.venv/requirements.txt
-  pip_install -r .venv/requirements.txt || fail "pip could not install the dependencies; see its message above."
+update_packages() {
+  install_requirements project
   finish "packages$extra" "$project"
   finish packages "$project" # an extra's packages include the plain ones
-fi
+}
 
-if ! is_current install "$project" || ! is_current core "$sources$(built_modules)"; then
+update_core() {
+  is_current install "$project" && is_current core "$sources$(built_modules)" && return
   check_toolchain $python
   begin core "compiling the core"
   if is_current install "$project"; then
@@ -84,4 +84,13 @@ if ! is_current install "$project" || ! is_current core "$sources$(built_modules
   fi || fail "the core did not compile; see the message above."
   finish install "$project"
   finish core "$sources$(built_modules)"
+}
+
+if is_current "packages$extra" "$project"; then
+  update_core
+else
+  ensure_venv
+  begin "packages$extra" "installing dependencies into .venv"
+  install_requirements build
+  update_packages >&2 | update_core # both at once; with &, one would ignore Ctrl-C
 fi

@@ -6,26 +6,50 @@ scripts/setup.sh dev
 PATH=$PWD/.venv/bin:$PATH
 unset PYTHONDONTWRITEBYTECODE # the tests start a thousand Pythons, which would each compile kp
 
-# Without arguments, the kernels' tests run again under AddressSanitizer, on the best instruction set.
-# That build uses the core that the checks below leave idle.
-if (($# == 0)); then
-  best=$(python -c 'from kp import isa; print(isa.available()[0])')
-  trap 'wait; rm -f kp/_kernels_*_checked.*.so' EXIT # setup.sh would take it for a change to the core
-  KP_CHECKED=1 KP_BUILD_ISAS=$best python setup.py --quiet build_ext --inplace --build-lib build/checked &
-  checked_build=$!
-fi
+# Runs a function in the time that the tests leave idle. Its output and its failure come after theirs.
+declare -A asides
+aside() {
+  set -m # a process group of its own, by which it is ended
+  { renice --priority 19 $BASHPID >/dev/null; "$1"; } </dev/null >"build/$1.log" 2>&1 &
+  set +m
+  asides[$1]=$!
+}
 
-ruff check
-ruff format --check
-find kp \( -name '*.pyx' -o -name '*.pxi' \) -exec cython-lint {} +
-lint-imports --no-cache --no-logo
-mypy
-mypy scripts
-pytest --numprocesses 2 --dist loadgroup "$@"
+clean_up() {
+  for group in "${asides[@]}"; do kill -- "-$group" 2>/dev/null || true; done
+  wait
+  rm -f kp/_kernels_*_checked.*.so # setup.sh would take it for a change to the core
+}
 
-if (($# == 0)); then
-  wait "$checked_build"
+types() {
+  find kp \( -name '*.pyx' -o -name '*.pxi' \) -exec cython-lint {} +
+  mypy
+  mypy scripts
+}
+
+# The kernels' tests again under AddressSanitizer, on the best instruction set.
+sanitized() {
+  KP_BUILD_ISAS=$(python -c 'from kp import isa; print(isa.available()[0])') KP_CHECKED=1 \
+    python setup.py --quiet build_ext --inplace --build-lib build/checked
   # An abort would lose a report that pytest had captured by descriptor.
   KP_CHECKED=1 LD_PRELOAD=$(gcc -print-file-name=libasan.so) ASAN_OPTIONS=detect_leaks=0 \
     pytest --numprocesses 2 --capture=sys tests/kernels
-fi
+}
+
+ruff check
+ruff format --check
+lint-imports --no-cache --no-logo
+mkdir -p build
+trap clean_up EXIT
+aside types
+(($#)) || aside sanitized
+
+status=0
+pytest --numprocesses 2 --dist loadgroup "$@" || status=$?
+((status != 2)) || exit 2 # interrupted
+for name in "${!asides[@]}"; do
+  wait "${asides[$name]}" || { status=1; echo "FAILED: $name"; }
+  cat "build/$name.log"
+  unset "asides[$name]"
+done
+exit $status

@@ -33,6 +33,7 @@ PYTHON = f"""#!/bin/sh
 case "$*" in
   "-m pip --version") exit ;;
   *--editable*) stage=install ;;
+  *build.txt) exit ;;
   "-m pip install"*) stage=packages ;;
   *build_ext*) stage=build ;;
   *) exec "{sys.executable}" "$@" ;;
@@ -86,11 +87,11 @@ class Checkout:
         return subprocess.run(words, cwd=self.outside, env=env, capture_output=True, text=True)
 
     def stages(self) -> list[str]:
-        """The slow stages that the next run goes through."""
+        """The slow stages that the next run goes through, some of them at once."""
         log = self.root / "stages"
         log.write_text("")
         self.run("info")
-        return log.read_text().split()
+        return sorted(log.read_text().split())
 
 
 @pytest.fixture
@@ -99,14 +100,14 @@ def checkout(tmp_path: Path) -> Checkout:
 
 
 def test_run_repeats_only_the_stages_that_a_change_needs(checkout: Checkout) -> None:
-    assert checkout.stages() == ["packages", "install"]
+    assert checkout.stages() == ["install", "packages"]
     assert checkout.stages() == []
     checkout.edit("kp/kernels/gemm.pxi")
     assert checkout.stages() == ["build"]
     (checkout.root / "kp/_kernels_portable.so").unlink()
     assert checkout.stages() == ["build"]
     checkout.edit("pyproject.toml")
-    assert checkout.stages() == ["packages", "install"]
+    assert checkout.stages() == ["install", "packages"]
     assert checkout.stages() == []
 
 
@@ -118,6 +119,10 @@ def test_run_tries_a_failed_stage_again(checkout: Checkout) -> None:
     assert (failed.returncode, failed.stdout) == (1, "")
     (checkout.root / "broken").unlink()
     assert checkout.stages() == ["build"]
+    (checkout.root / ".venv/packages.stamp").unlink()
+    checkout.edit("broken")
+    assert checkout.run("info").returncode == 1
+    assert checkout.stages() == ["packages"]
 
 
 def test_run_passes_arguments_on_from_the_callers_folder(checkout: Checkout) -> None:
