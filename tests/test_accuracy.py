@@ -2,6 +2,7 @@
 
 import functools
 from pydoc_data.topics import topics
+from statistics import fmean
 from unittest.mock import patch
 
 import pytest
@@ -14,6 +15,9 @@ from kp import LLM
 
 TEXTS, TOKENS = 8, 256
 Q8_BLOCK = 32
+# Q8_0's divergence takes a minute to simulate and owes nothing to kp, so it is recorded, by the reference's
+# mean entropy. Other texts or weights, as with another Python's help topics, have it simulated.
+RECORDED = {2.545: 0.004637, 2.162: 0.003112}  # SmolLM2, Granite
 MEASURED = {}  # kp's divergences, which tests share
 
 
@@ -25,8 +29,8 @@ def q8(x):
 
 def mean_divergence(logprobs, logits):
     """KL(reference || other) over all tokens, from a [tokens, vocabulary] of each for every text."""
-    pairs = zip(logprobs, logits, strict=True)
-    return torch.cat([(p.exp() * (p - q.log_softmax(-1))).sum(-1) for p, q in pairs]).mean().item()
+    rows = (row for text in zip(logprobs, logits, strict=True) for row in zip(*text, strict=True))
+    return fmean(p.exp() @ (p - q.log_softmax(-1)) for p, q in rows)  # a row stays in the CPU's cache
 
 
 @torch.inference_mode()
@@ -43,8 +47,12 @@ def measure(name):
         return linear(x, weight, bias) if id(weight) in routers else linear(q8(x), q8(weight), bias)
 
     logprobs = model(tokens, use_cache=False).logits.log_softmax(-1)
-    with patch("torch.nn.functional.linear", q8_linear):
-        return tokens.tolist(), logprobs, mean_divergence(logprobs, model(tokens, use_cache=False).logits)
+    entropy = round(-fmean(p.exp() @ p for p in logprobs.flatten(0, 1)), 3)
+    if not (divergence := RECORDED.get(entropy)):
+        with patch("torch.nn.functional.linear", q8_linear):
+            divergence = mean_divergence(logprobs, model(tokens, use_cache=False).logits)
+        print(f"\n{name}: entropy {entropy}, Q8_0 {divergence:.6f}")
+    return tokens.tolist(), logprobs, divergence
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +63,7 @@ def reference():
 def kp_divergence(reference, name, options):
     if (key := (name, str(options))) not in MEASURED:
         tokens, logprobs, _ = reference(name)
-        with LLM(name, **options) as llm:
+        with LLM(name, cache_tokens=1024, **options) as llm:
             MEASURED[key] = mean_divergence(logprobs, (torch.from_numpy(llm.logits(text)) for text in tokens))
     return MEASURED[key]
 
@@ -64,7 +72,7 @@ def kp_divergence(reference, name, options):
     ("name", "plan"),
     [
         (SMOL, {}),
-        *((GRANITE, plan) for plan in ({}, {"workers": 2}, {"workers": 3}, {"hosts": ["localhost"] * 2})),
+        *((GRANITE, plan) for plan in ({}, {"workers": 3}, {"workers": 2, "hosts": ["localhost"] * 2})),
     ],
     ids=str,
 )

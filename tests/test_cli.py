@@ -1,6 +1,7 @@
 """The `kp` program, run as a user runs it, on a real model."""
 
 import inspect
+import io
 import json
 import math
 import os
@@ -15,6 +16,7 @@ from pathlib import Path
 import pytest
 
 import kp
+from kp.cli import app
 from kp.cli.options import ModelOptions, SamplingOptions
 from kp.measure.perplexity import Window, cut_windows
 
@@ -114,12 +116,22 @@ def test_every_library_option_is_a_flag() -> None:
         (["numa-test", "./absent", "--workers", "1"], "nothing to compare"),
     ],
 )
-def test_a_mistake_is_one_line(arguments: list[str], cause: str) -> None:
-    done = run(*arguments)
-    lines = done.stderr.splitlines()
-    assert done.returncode != 0 and done.stdout == ""
+def test_a_mistake_is_one_line(
+    arguments: list[str], cause: str, capfd: pytest.CaptureFixture[str], monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.chdir(ROOT)
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO()))
+    status = app.run(arguments)
+    out, errors = capfd.readouterr()
+    lines = errors.splitlines()
+    assert status != 0 and out == ""
     assert lines[-1].startswith("kp: ") and cause in lines[-1]
     assert len(lines) == 1 or MODEL in arguments  # which may show its download first
+
+
+def test_a_mistake_ends_the_program_with_that_line() -> None:
+    done = run("generate", "./absent", "caf\udce9")
+    assert (done.returncode, done.stdout) == (1, "") and re.fullmatch("kp: .*not UTF-8.*\n", done.stderr)
 
 
 def test_only_a_terminal_is_spared_control_characters() -> None:

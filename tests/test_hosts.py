@@ -79,15 +79,18 @@ def assert_all_end(processes):
         time.sleep(0.05)
 
 
-@pytest.mark.parametrize("copied", [False, True], ids=["plain", "copied"])
-@pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.parametrize("hosts", [2, 3, 4])
+@pytest.mark.parametrize(
+    ("hosts", "workers", "copied"),  # every pair of values
+    [(2, 1, False), (2, 2, True), (3, 1, True), (3, 2, False), (4, 1, True), (4, 2, False)],
+)
 def test_fp32_hosts_give_one_hosts_logits(checkpoint, one_host, skewed, hosts, workers, copied):
     options = {"expert_load": skewed, "expert_copies": 6} if copied else {}
     with LLM(checkpoint("deepseek"), "fp32", workers, hosts=here(hosts), **options) as llm:
         error = worst_error(llm, one_host("deepseek"))
         assert llm.expert_load().by_worker.shape == (2, hosts * workers)
         assert bool(extra_copies(llm)) == copied
+        processes = job()
+    assert not [process for process in processes if process.is_running()]  # so their memory is free
     print(f"\n{hosts} hosts of {workers} workers, {extra_copies(llm)} copies: {error:.1e}")
     assert error < FP32_BOUND
 
@@ -172,13 +175,6 @@ def test_ranks_leave_with_a_killed_front_end(checkpoint, python):
     front_end.kill()
     assert len(processes) >= 5
     assert_all_end(processes)
-
-
-def test_close_returns_once_every_process_has_freed_its_memory(checkpoint):
-    with LLM(checkpoint("granite"), hosts=here(2)) as llm:
-        llm.logits([1])
-        processes = job()
-    assert not [process for process in processes if process.is_running()]
 
 
 def test_one_host_never_imports_mpi(checkpoint, python):

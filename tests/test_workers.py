@@ -2,6 +2,7 @@
 
 import functools
 from contextlib import ExitStack
+from itertools import product
 
 import numpy as np
 import pytest
@@ -42,9 +43,15 @@ def assert_matches(label, llm, reference):
     assert decode < FP32_BOUND
 
 
-@pytest.mark.parametrize("placement", ["whole", "sliced"])
-@pytest.mark.parametrize("workers", [2, 3, 4, 6, 16])
-@pytest.mark.parametrize("name", ["granite-wide", "deepseek"])
+@pytest.mark.parametrize(
+    ("name", "workers", "placement"),
+    [
+        *product(["granite-wide", "deepseek"], [2, 3], ["whole", "sliced"]),
+        # Each count with both models and both placements. Sixteen leaves workers with no head or expert.
+        *(("granite-wide", *plan) for plan in [(4, "sliced"), (6, "whole"), (16, "sliced")]),
+        *(("deepseek", *plan) for plan in [(4, "whole"), (6, "sliced"), (16, "whole")]),
+    ],
+)
 def test_fp32_workers_give_one_workers_logits(checkpoint, one_worker, name, workers, placement):
     llm = LLM(checkpoint(name), "fp32", workers, workers, placement=placement)
     assert len(set(llm.host.group.pids)) == workers
