@@ -1,8 +1,12 @@
 """Perplexity, and divergence from the float model: in float64 and with one model in memory at a time."""
 
+import os
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
@@ -38,23 +42,21 @@ def cut_windows(lead: list[int], ids: list[int], context: int) -> list[Window]:
 
 def score(load: Load, reference: str | None, windows: list[Window]) -> dict[str, float]:
     """Perplexity and, given the reference's weights, KL(reference || model) in nats a token."""
-    losses, reference_losses, divergences, agreements = [], [], [], []
+    scores: list[tuple[float, ...]] = []
     with tempfile.TemporaryFile() as spill:  # the reference's logits: float32 [tokens, vocab]
         if reference:
             _spill_reference(load, reference, windows, spill)
-            spill.seek(0)
-        with load() as llm:
-            for logits, target in _predictions(llm, windows, "Scoring"):
-                ours = log_softmax(logits)
-                losses.append(-ours[target])
-                if reference:
-                    theirs = log_softmax(np.frombuffer(spill.read(logits.nbytes), np.float32))
-                    reference_losses.append(-theirs[target])
-                    divergences.append(divergence(theirs, ours))
-                    agreements.append(theirs.argmax() == ours.argmax())
+            spill.flush()
+        # A token's float64 takes longer than its prefill, so the workers' cores share it between windows.
+        with load() as llm, ThreadPoolExecutor(llm.host.blueprint.design.capacity.threads) as pool:
+            work = partial(_score_token, spill if reference else None)
+            for logits, targets in _predictions(llm, windows, "Scoring"):
+                scores += pool.map(work, count(len(scores)), logits, targets)
 
+    losses, *compared = np.transpose(scores)
     result: dict[str, float] = {"tokens": len(losses), "perplexity": float(np.exp(np.mean(losses)))}
     if reference:
+        reference_losses, divergences, agreements = compared
         result |= {
             "reference_perplexity": float(np.exp(np.mean(reference_losses))),
             "kl_divergence": float(np.mean(divergences)),
@@ -64,6 +66,19 @@ def score(load: Load, reference: str | None, windows: list[Window]) -> dict[str,
     return result
 
 
+def _score_token(
+    spill: IO[bytes] | None, index: int, logits: NDArray[np.float32], target: int
+) -> tuple[float, ...]:
+    """Its loss; and the reference's, their divergence, and whether they agree on the likeliest."""
+    ours = log_softmax(logits)
+    if not spill:
+        return (-ours[target],)
+    theirs = log_softmax(
+        np.frombuffer(os.pread(spill.fileno(), logits.nbytes, index * logits.nbytes), np.float32)
+    )
+    return -ours[target], -theirs[target], divergence(theirs, ours), theirs.argmax() == ours.argmax()
+
+
 def _spill_reference(load: Load, weights: str, windows: list[Window], spill: IO[bytes]) -> None:
     # A function of its own, so that nothing refers to this model when the next one loads.
     with load(weights=weights, kv=None, record_load=None) as llm:
@@ -71,13 +86,14 @@ def _spill_reference(load: Load, weights: str, windows: list[Window], spill: IO[
         remedy = "lower --tokens, or set TMPDIR to a larger disk"
         check_disk("keeping the reference's logits", Path(tempfile.gettempdir()), needed, remedy)
         for logits, _ in _predictions(llm, windows, f"Scoring in {weights}"):
-            spill.write(logits.tobytes())
+            spill.write(logits.data)
 
 
-def _predictions(llm: "LLM", windows: list[Window], label: str) -> Iterator[tuple[NDArray[np.float32], int]]:
-    """Each target, with the logits [vocab] that predict it."""
+def _predictions(
+    llm: "LLM", windows: list[Window], label: str
+) -> Iterator[tuple[NDArray[np.float32], list[int]]]:
+    """Each window's logits [targets, vocab], with the targets that they predict."""
     if len(windows[0].inputs) > llm.max_context:
         raise KpError(f"the model's context is {llm.max_context:,} tokens; give a --context within that.")
     for window in track(windows, label, console=Console(stderr=True)):
-        logits = llm.logits(window.inputs)[-len(window.targets) :]
-        yield from zip(logits, window.targets, strict=True)
+        yield llm.logits(window.inputs)[-len(window.targets) :], window.targets
