@@ -23,6 +23,7 @@ include "kernels/pack.pxi"
 include "kernels/nibbles.pxi"
 include "kernels/unpack.pxi"
 include "kernels/tile.pxi"
+include "kernels/unit.pxi"
 include "kernels/jobs.pxi"
 include "kernels/matmul.pxi"
 include "kernels/rowwise.pxi"
@@ -38,6 +39,7 @@ include "kernels/ngram.pxi"
 include "kernels/batch.pxi"
 include "kernels/executor.pxi"
 include "kernels/probe.pxi"
+include "kernels/sample_products.pxi"
 
 IS_CHECKED = bool(CHECKED)
 SOURCES = KP_SOURCES

@@ -1,10 +1,13 @@
 """Chooses the build of the core that suits this CPU."""
 
+import logging
 import os
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
+
+import numpy as np
 
 from kp.errors import KpError
 
@@ -15,17 +18,50 @@ def _module(isa: str) -> str:
 
 
 @cache
-def available() -> list[str]:
-    """The instruction sets that are built and that this CPU runs, best first."""
+def supported() -> list[str]:
+    """The instruction sets that this CPU has, best first."""
     if not find_spec("kp._kernels_portable"):
         raise KpError("kp's core is not built; run `python setup.py build_ext --inplace`.")
-    return [isa for isa in import_module("kp._kernels_portable").runnable() if find_spec(_module(isa))]
+    return list(import_module("kp._kernels_portable").runnable())
+
+
+@cache
+def is_built(isa: str) -> bool:
+    return find_spec(_module(isa)) is not None
+
+
+@cache
+def _fault(isa: str) -> str | None:
+    """Why a build that this CPU should run is not to be used."""
+    portable = import_module("kp._kernels_portable")
+    if isa == "amx" and not portable.may_use_amx():
+        return "Linux refused this process the tile registers, which takes version 5.16 or later"
+    if isa != "portable":
+        actual, expected = (np.frombuffer(one.sample_products(), np.float32) for one in (core(isa), portable))
+        if not np.allclose(actual, expected, rtol=5e-4, atol=0.02):  # the least wrong term would add 1
+            return "its products differ from the portable ones, through a fault in the compiler, the CPU or kp"
+    return None
+
+
+@cache
+def available() -> list[str]:
+    """Those of them that are built, from the best one that works."""
+    isas = [isa for isa in supported() if is_built(isa)]
+    while fault := _fault(isas[0]):
+        if not os.environ.get("KP_ISA"):  # as in workers, whose front end has said it
+            logging.getLogger("kp").warning("kp: not using %s: %s.", isas[0], fault)
+        del isas[0]
+    return isas
 
 
 def chosen() -> str:
     isa = os.environ.get("KP_ISA") or available()[0]
-    if isa not in available():
-        raise KpError(f"KP_ISA is {isa!r}, which cannot run here; unset it or use {', '.join(available())}.")
+    if isa not in supported():
+        fault: str | None = "this CPU does not have it"
+    else:
+        fault = _fault(isa) if is_built(isa) else "it is not built"
+    if fault:
+        raise KpError(f"KP_ISA is {isa!r}, but {fault}; unset it or use {', '.join(available())}.")
     return isa
 
 

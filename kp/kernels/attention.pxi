@@ -55,7 +55,7 @@ cdef struct Attention:  # one thread's state
     isize value_width  # as they are summed: whole groups in int8
     isize query_bytes
     isize part_floats  # a part is [values, padded to a strip][peak score, sum of weights, padding]
-    isize block
+    isize block, tile_rows  # queries in a task, and in a tile
     bint split  # a task is one span, and parts are merged after all threads have met
     char* queries
     float* totals
@@ -64,7 +64,8 @@ cdef struct Attention:  # one thread's state
     char* pages  # a span of keys and values made from a latent cache
     float* row
     char* latents
-    float* turned  # [TILE_ROWS][the latents' rotary columns]
+    float* turned  # [UNIT_ROWS][the latents' rotary columns]
+    char* staged
 
 
 cdef inline float* tail_of(const Attention* a, const float* part) noexcept nogil:
@@ -101,15 +102,18 @@ cdef void attend_tile(
     cdef Format format = a.format
     cdef isize reach = visible[rows - 1], pages = ceil_div(reach, PAGE)
     cdef isize key_depth = depth_of(format, a.op.queries.width), value_strips = a.part_floats // STRIP - 1
-    cdef isize r, page, strips, count
-    cdef isize unit = strips_at_once(rows) if rows <= 2 else 1  # a wide tile takes no longer than a narrow one
+    cdef isize r, page, strips, count, padded = round_up(reach, RUN if by_unit(format, rows) else LANES)
+    cdef isize wide = strips_at_once(rows) if rows <= 2 else 1  # a wide tile takes no longer than a narrow one
     cdef float* scores
     cdef float* tail
     cdef Tile tile
     fetch_nothing(&tile.ahead)
     if ahead.count:
         count = pages * turns_of(format, rows, PAGE // STRIP, key_depth)
-        count += turns_of(BF16, rows, value_strips, 2 * ceil_div(reach, BYTE_TURN if format == INT8 else 2))
+        if format == INT8:
+            count += turns_of(FP32, rows, value_strips, 2 * ceil_div(reach, BYTE_TURN))
+        else:
+            count += turns_of(format, rows, value_strips, round_up(reach, 2))
         plan_fetch(
             &tile.ahead, <const char**>ahead.keys, ceil_div(ahead.count, PAGE),
             head_page_bytes(format, key_depth, a.value_width), count,
@@ -120,12 +124,12 @@ cdef void attend_tile(
     tile.depth = key_depth
     tile.strip_bytes = strip_bytes(format, key_depth)
     tile.out_stride = SCORE_STRIDE
-    tile.accumulate = False
+    tile.accumulate, tile.staged = False, a.staged
     for page in range(pages):
-        tile.strips = span.keys[page]
+        tile.strips, tile.restage = span.keys[page], page == 0
         tile.out = a.scores + page * PAGE
-        strips = round_up(ceil_div(on_page(reach, page), STRIP), unit)
-        MULTIPLY[<int>format](&tile, rows, strips)
+        strips = round_up(ceil_div(on_page(reach, page), STRIP), wide)
+        multiply(format, &tile, rows, strips)
 
     for r in range(rows):
         scores, tail, count = a.scores + r * SCORE_STRIDE, tail_of(a, a.fresh + r * a.part_floats), visible[r]
@@ -133,13 +137,13 @@ cdef void attend_tile(
         fill(scores, count, round_up(count, LANES), -INFINITY)
         tail[0] = peak_of(scores, count)
         tail[1] = exponentiate(scores, scores, count, tail[0], 1)
-        fill(scores, round_up(count, LANES), round_up(reach, LANES), 0)
+        fill(scores, round_up(count, LANES), padded, 0)
         if operand_format(format) == BF16:
-            narrow(BF16, scores, <char*>scores, reach)
+            narrow(BF16, scores, <char*>scores, padded)
 
     tile.strip_bytes = strip_bytes(format, PAGE)
     tile.out = a.fresh
-    tile.out_stride = a.part_floats
+    tile.out_stride, tile.restage = a.part_floats, True
     for page in range(pages):
         tile.accumulate, count = page > 0, on_page(reach, page)
         if format == INT8:
@@ -149,7 +153,7 @@ cdef void attend_tile(
             tile.x[r] = <char*>(a.scores + r * SCORE_STRIDE) + page * PAGE * element_bytes(operand_format(format))
         tile.strips = span.values[page]
         tile.depth = round_up(count, 2)
-        MULTIPLY[<int>format](&tile, rows, value_strips)
+        multiply(format, &tile, rows, value_strips)
 
 
 cdef void project(const Attention* a, const Matrix* matrix, isize rows, isize stride) noexcept nogil:
@@ -164,9 +168,9 @@ cdef void project(const Attention* a, const Matrix* matrix, isize rows, isize st
     tile.strip_bytes = strip_bytes(format, matrix.depth)
     tile.out = a.row
     tile.out_stride = stride
-    tile.accumulate = False
+    tile.accumulate, tile.staged, tile.restage = False, a.staged, True
     fetch_nothing(&tile.ahead)
-    MULTIPLY[<int>format](&tile, rows, ceil_div(matrix.outputs, STRIP))
+    multiply(format, &tile, rows, ceil_div(matrix.outputs, STRIP))
 
 
 cdef void expand(const Attention* a, const Task* task, const Span* span, isize slot, isize rows) noexcept nogil:
@@ -229,8 +233,8 @@ cdef void open_span(const Attention* a, const Task* task, Span* span, isize inde
     if op.form == ABSORBED:
         gather(a, task, span)
     elif op.form == EXPANDED:
-        for slot from 0 <= slot < span.count by TILE_ROWS:
-            expand(a, task, span, slot, min(span.count - slot, <isize>TILE_ROWS))
+        for slot from 0 <= slot < span.count by tile_rows(op.format):
+            expand(a, task, span, slot, min(span.count - slot, tile_rows(op.format)))
 
 
 cdef inline isize row_floats(const Attend* op) noexcept nogil:
@@ -266,7 +270,7 @@ cdef inline void write_out(
 cdef void run_task(const Attention* a, const Task* task, const Task* following) noexcept nogil:
     """`following` is NULL, or the task whose first span to fetch meanwhile."""
     cdef isize position = task.segment.position
-    cdef isize[TILE_ROWS] visible
+    cdef isize[UNIT_ROWS] visible
     cdef isize index, i, r, rows, first, query
     cdef Span span, ahead
     load_queries(a, task)
@@ -278,8 +282,8 @@ cdef void run_task(const Attention* a, const Task* task, const Task* following) 
         elif following and following.first_span < following.stop_span:
             open_span(a, following, &ahead, following.first_span)
         first = max((span.start - position) * a.group - task.first, 0)  # earlier queries see none of it
-        for i from first <= i < task.count by TILE_ROWS:
-            rows = min(task.count - i, <isize>TILE_ROWS)
+        for i from first <= i < task.count by a.tile_rows:
+            rows = min(task.count - i, a.tile_rows)
             for r in range(rows):
                 visible[r] = min(position + (task.first + i + r) // a.group + 1 - span.start, <isize>SPAN)
             attend_tile(a, &span, a.queries + i * a.query_bytes, visible, rows, &ahead)

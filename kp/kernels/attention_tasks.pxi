@@ -39,7 +39,7 @@ cdef void size_tasks(Attention* a, Rows* wave, bint may_split, isize threads) no
         a.block = max(ceil_div(most, max(threads // count_attention_tasks(a, wave), 1)), 2 * TILE_ROWS)
         return
     a.block = min(most, <isize>QUERY_BLOCK)
-    while a.block > 2 * TILE_ROWS and count_attention_tasks(a, wave) < 2 * threads - 1:
+    while a.block > max(2 * TILE_ROWS, a.tile_rows) and count_attention_tasks(a, wave) < 2 * threads - 1:
         a.block = ceil_div(a.block, 2)
 
 
@@ -143,18 +143,20 @@ cdef void run_attend(const void* arguments, Thread* t) noexcept nogil:
     a.value_width = depth_of(a.format, op.out.width)
     if a.format == INT8 and op.form == ABSORBED:  # a group that is part latent and part rotary is summed whole
         a.value_width = min(round_up(op.out.width, GROUP), depth_of(INT8, op.cache.key_width))
+    a.tile_rows = <isize>TILE_ROWS if a.format == INT8 else tile_rows(a.format)  # no unit sums rows of bytes
     a.query_bytes = encoded_bytes(a.format, op.queries.width)
     a.part_floats = part_floats(a.value_width)
     cdef isize most = max(t.rows.count, 2 * TILE_ROWS) if op.form == EXPANDED else QUERY_BLOCK  # queries in a task
-    a.scores = take_floats(t, TILE_ROWS * SCORE_STRIDE)
-    a.fresh = take_floats(t, TILE_ROWS * a.part_floats)
-    a.row = take_floats(t, TILE_ROWS * row_floats(op))
+    a.scores = take_floats(t, UNIT_ROWS * SCORE_STRIDE)
+    a.fresh = take_floats(t, UNIT_ROWS * a.part_floats)
+    a.row = take_floats(t, UNIT_ROWS * row_floats(op))
+    a.staged = <char*>take(t, staged_bytes(BF16, row_floats(op)))
     a.queries = <char*>take(t, most * a.query_bytes)
     a.totals = take_floats(t, most * a.part_floats)
     if op.form != PAGED:
         a.pages = <char*>take(t, SPAN_PAGES * head_page_bytes(a.format, op.queries.width, a.value_width))
-        a.latents = <char*>take(t, TILE_ROWS * encoded_bytes(op.format, op.cache.key_width))
-        a.turned = take_floats(t, TILE_ROWS * op.angles.width)
+        a.latents = <char*>take(t, UNIT_ROWS * encoded_bytes(op.format, op.cache.key_width))
+        a.turned = take_floats(t, UNIT_ROWS * op.angles.width)
 
     cdef const Segment* end = wave.segment + wave.segments
     a.block, a.split = most, False

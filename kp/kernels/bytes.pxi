@@ -13,11 +13,7 @@ cdef enum:
 cdef void quantize_vector(float* x, isize depth) noexcept nogil:
     """In place."""
     cdef uint16_t[MOST_GROUPS] scales
-    cdef isize group, last = depth // GROUP
-    for group in range(last):
-        scales[group] = quantize_weights(x + group * GROUP, GROUP, <char*>x + group * GROUP)
-    if depth % GROUP:
-        scales[last] = quantize_weights(x + last * GROUP, DEPTH_UNIT, <char*>x + last * GROUP)
+    quantize_groups(INT8, x, depth, scales, 1)
     memcpy(<char*>x + depth, scales, 2 * ceil_div(depth, GROUP))
 
 
@@ -54,7 +50,7 @@ cdef inline void put_scales(const char* stored, isize depth, isize groups, uint1
 cdef inline void byte_tile(Tile* tile, const char* w, float* out, isize rows, isize vectors) noexcept nogil:
     cdef vf[TILE_ROWS][MOST_VECTORS] sums
     cdef vf[MOST_VECTORS] values
-    cdef vf x
+    cdef vw x
     cdef const float* weights = <const float*>tile.x[0]
     cdef const char* line = tile.ahead.next
     cdef isize r, v, i, stride = tile.strip_bytes
@@ -67,7 +63,7 @@ cdef inline void byte_tile(Tile* tile, const char* w, float* out, isize rows, is
             for v in range(vectors):
                 values[v] = v_widen(INT8, w + v * LANES)
             for r in range(rows):
-                x = v_broadcast(weights + r * PAGE + i)
+                x = v_word(weights + r * PAGE + i)
                 for v in range(vectors):
                     sums[r][v] = v_add_product(sums[r][v], values[v], x)
             w += stride

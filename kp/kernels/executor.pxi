@@ -155,6 +155,7 @@ cdef class Team:
         cdef int64_t end, start = now_ns()
         t.crew = &self.crew
         t.scratch = self.memory + index * SCRATCH_BYTES
+        unit_open()
         while op < stop:
             t.rows = self.sets + op.row_set
             t.host_wide = op.host_wide
@@ -170,6 +171,7 @@ cdef class Team:
                 op.nanoseconds += end - start
                 start = end
             op += 1
+        unit_close()
 
 
 def team_bytes(isize size):

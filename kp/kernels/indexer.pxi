@@ -35,9 +35,11 @@ cdef struct Scorer:  # one thread's state
     isize query_bytes
     isize row  # whose queries are loaded
     char* queries
+    char* staged
+    bint restage
     float* x
     float* spare
-    float* products  # [TILE_ROWS][PAGE]
+    float* products  # [UNIT_ROWS][PAGE]
 
 cdef struct Cut:  # the best ranks are those above the floor, and the first `ties` that equal it
     uint32_t floor
@@ -90,31 +92,33 @@ cdef void load_index_queries(Scorer* s, isize row) noexcept nogil:
         read_head(&op.queries, row, head, 0, s.x)
         turn_start(s.x, &op.angles, row, op.paired, s.spare)
         encode(op.cache.format, s.x, op.queries.width, s.queries + head * s.query_bytes)
-    s.row = row
+    s.row, s.restage = row, True
 
 
-cdef void score_page(const Scorer* s, const char* keys, const char* ahead, float* scores) noexcept nogil:
+cdef void score_page(Scorer* s, const char* keys, const char* ahead, float* scores) noexcept nogil:
     """Write scores[:PAGE] for the loaded row. Meanwhile, fetch the page `ahead` from memory."""
     cdef const Select* op = s.op
     cdef Format format = op.cache.format
     cdef const float* weights = floats_at(&op.weights, s.row, 0)
-    cdef isize first, r, rows, v, heads = op.queries.heads
+    cdef isize first, r, rows, v, heads = op.queries.heads, tall = tile_rows(format)
     cdef vf[PAGE_VECTORS] sums
     cdef Tile tile
     tile.depth = depth_of(format, op.queries.width)
     tile.strips, tile.strip_bytes = keys, strip_bytes(format, tile.depth)
     tile.out, tile.out_stride, tile.accumulate = s.products, PAGE, False
+    tile.staged, tile.restage, s.restage = s.staged, s.restage, False
     plan_fetch(
         &tile.ahead, &ahead, 1, keys_bytes(format, op.queries.width),
-        ceil_div(heads, TILE_ROWS) * turns_of(format, TILE_ROWS, PAGE // STRIP, tile.depth),
+        ceil_div(heads, tall) * turns_of(format, tall, PAGE // STRIP, tile.depth),
     )
     for v in range(PAGE_VECTORS):
         sums[v] = v_splat(0)
-    for first from 0 <= first < heads by TILE_ROWS:
-        rows = min(heads - first, <isize>TILE_ROWS)
+    for first from 0 <= first < heads by tall:
+        rows = min(heads - first, tall)
         for r in range(rows):
             tile.x[r] = s.queries + (first + r) * s.query_bytes
-        MULTIPLY[<int>format](&tile, rows, PAGE // STRIP)
+        multiply(format, &tile, rows, PAGE // STRIP)
+        tile.staged += staged_bytes(format, tile.depth)
         for r in range(rows):
             for v in range(PAGE_VECTORS):
                 sums[v] = v_fma(
@@ -211,7 +215,8 @@ cdef void run_select(const void* arguments, Thread* t) noexcept nogil:
     s.queries = <char*>take(t, op.queries.heads * s.query_bytes)
     s.x = take_floats(t, round_up(op.queries.width, DEPTH_UNIT))
     s.spare = take_floats(t, op.angles.width)
-    s.products = take_floats(t, TILE_ROWS * PAGE)
+    s.products = take_floats(t, UNIT_ROWS * PAGE)
+    s.staged = <char*>take(t, ceil_div(op.queries.heads, UNIT_ROWS) * staged_bytes(op.cache.format, op.queries.width))
     for index in range(t.rows.count):
         longest = max(longest, rows[index].position + 1)
     cdef int32_t* positions = <int32_t*>take(t, longest * sizeof(int32_t))

@@ -36,7 +36,11 @@ cdef struct Walk:  # one thread's way through the jobs of an op
     float* gate_of
     isize rows, most_rows, columns
     isize l2_bytes
+    isize tile_rows
+    float* sums  # of one tile
     char* panel  # room to unpack one
+    char* staged  # a job's rows, in blocks for the matrix unit
+    isize staged_index, staged_first  # of that job
     bint by_column  # a task is some outputs of every expert, so that one thread orders each sum
     isize task
     isize index, index_task  # the matrix reached, and its first task
@@ -105,11 +109,11 @@ cdef isize count_tasks(const Walk* walk) noexcept nogil:
 cdef void set_job(Walk* walk, isize block, isize column) noexcept nogil:
     cdef Job* job = &walk.job
     cdef isize rows = rows_of(walk, walk.index)
-    cdef isize tiles = ceil_div(rows, TILE_ROWS), blocks = ceil_div(rows, walk.most_rows)
-    cdef isize start = tiles * block // blocks * TILE_ROWS
+    cdef isize tiles = ceil_div(rows, walk.tile_rows), blocks = ceil_div(rows, walk.most_rows)
+    cdef isize start = tiles * block // blocks * walk.tile_rows
     job.index = walk.index
     job.matrix = matrix_of(walk.op, walk.index)
-    job.rows = min(tiles * (block + 1) // blocks * TILE_ROWS, rows) - start
+    job.rows = min(tiles * (block + 1) // blocks * walk.tile_rows, rows) - start
     job.first = start + (walk.starts[walk.index] if walk.row_of else 0)
     job.column = column
     job.columns = min(walk.columns, job.matrix.outputs - column)
@@ -153,7 +157,7 @@ cdef bint next_job(Walk* walk, Thread* t) noexcept nogil:
 cdef void narrow_jobs(Walk* walk, const Thread* t, isize columns) noexcept nogil:
     """Choose jobs' width, at most `columns`: eight jobs for each thread, to even out their speeds. Less
     than a panel reads fewer streams or wastes registers, so then it is enough that threads idle under 15%."""
-    cdef isize tasks, least = STRIP * (1 if walk.rows <= 2 else PANEL)
+    cdef isize tasks, least = STRIP * (1 if walk.rows <= 2 else panel_strips())
     walk.columns = columns
     while walk.columns > least:
         tasks = ceil_div(walk.op.out.width, walk.columns) if walk.by_column else count_tasks(walk)
@@ -166,6 +170,6 @@ cdef void shorten_jobs(Walk* walk, const Thread* t) noexcept nogil:
     """Split rows too if a matrix is so narrow that threads would idle. Few rows reread weights, so those
     are split only until every thread has a job."""
     cdef isize rows = min(walk.most_rows, walk.rows)
-    while rows > TILE_ROWS and count_tasks(walk) < t.peers * (4 if rows > FEWEST_ROWS else 1):
-        rows = round_up(rows // 2, TILE_ROWS)
+    while rows > walk.tile_rows and count_tasks(walk) < t.peers * (4 if rows > FEWEST_ROWS else 1):
+        rows = round_up(rows // 2, walk.tile_rows)
         walk.most_rows = rows

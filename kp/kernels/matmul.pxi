@@ -31,7 +31,7 @@ cdef inline isize panel_columns(const Walk* walk, const Matrix* matrix, isize ro
     cdef isize fitting = walk.l2_bytes // 4 // strip_bytes(running_format(walk.op.format, rows), matrix.depth)
     if fitting >= WIDEST or reads_directly(walk.op.format, rows):
         return WIDEST * STRIP
-    return max(2 if fitting >= 2 else 1, <isize>PANEL) * STRIP
+    return max(2 if fitting >= 2 else 1, panel_strips()) * STRIP
 
 
 cdef inline const char* input_row(const Walk* walk, const Job* job, isize row) noexcept nogil:
@@ -42,18 +42,18 @@ cdef inline const char* input_row(const Walk* walk, const Job* job, isize row) n
 
 
 cdef void run_panel(
-    const Walk* walk, const Job* job, isize part, isize column, isize columns, Tile* tile, float* staged
+    const Walk* walk, const Job* job, isize part, isize column, isize columns, Tile* tile, float* held
 ) noexcept nogil:
     """Multiply the job's rows by one panel, and finish them. `part` is 1 for the U of a gated pair.
 
-    Gated products and experts' sums go to `staged`, the others straight out.
+    Gated products and experts' sums go to `held`, the others straight out.
     """
     cdef const Matmul* op = walk.op
-    cdef isize strips = ceil_div(columns, STRIP), tiles = ceil_div(job.rows, TILE_ROWS)
+    cdef Format format = running_format(op.format, job.rows)
+    cdef isize strips = ceil_div(columns, STRIP), tall = tile_rows(format), tiles = ceil_div(job.rows, tall)
     cdef isize r, rows, slot, done = 0
     cdef const float* sums
     cdef float* out
-    cdef Format format = running_format(op.format, job.rows)
     tile.strips = strips_at(op.format, job.matrix + part, column)
     tile.strip_bytes = strip_bytes(format, tile.depth)
     if format != op.format:
@@ -63,33 +63,38 @@ cdef void run_panel(
                 walk.panel + r * tile.strip_bytes,
             )
         tile.strips = walk.panel
+    tile.staged = walk.staged
     while tiles:
-        rows = TILE_ROWS if tiles > 2 else (job.rows - done + tiles - 1) >> (tiles - 1)  # 7 is 4 + 3, not 6 + 1
+        rows = min(job.rows - done, tall)
+        if tiles == 2 and not by_unit(format, rows):
+            rows = (job.rows - done + 1) // 2  # 7 is 4 + 3, not 6 + 1
         for r in range(rows):
             tile.x[r] = input_row(walk, job, done + r)
         if column == job.column and part == 0:  # the job's rows are not yet in this core's cache
-            for r in range(done + rows, min(done + rows + TILE_ROWS, job.rows)):
+            for r in range(done + rows, min(done + rows + tall, job.rows)):
                 expect(input_row(walk, job, r), min(op.x.pitch_bytes, 1024), False)
-        for r in range(rows if staged == NULL else 0):
+        for r in range(rows if held == NULL else 0):
             expect(floats_at(&op.out, job.first + done + r, job.index) + column, columns * sizeof(float), True)
-        MULTIPLY[<int>format](tile, rows, strips)
+        multiply(format, tile, rows, strips)
+        tile.staged += staged_bytes(format, tile.depth)
         for r in range(rows):
             slot = job.first + done + r
             sums = tile.out + r * tile.out_stride
             if op.finish == GATED:
-                out = staged + (done + r) * GROUP + column % GROUP
+                out = held + (done + r) * GROUP + column % GROUP
                 if part:
                     gate_row(sums, out, strips * STRIP)
                 else:
                     finish_row(sums, 1, out, strips * STRIP, False)
             elif walk.row_of:
-                out = staged + walk.row_of[slot] * walk.columns + column - job.column
+                out = held + walk.row_of[slot] * walk.columns + column - job.column
                 finish_row(sums, walk.gate_of[slot], out, strips * STRIP, True)
             else:
                 out = floats_at(&op.out, slot, job.index) + column
                 finish_row(sums, op.factor, out, columns, op.finish == ADD and not op.clear)
         done += rows
         tiles -= 1
+    tile.restage = False
 
 
 cdef inline void fetch_panel(
@@ -104,15 +109,15 @@ cdef inline void fetch_panel(
             for strip in range(strips):
                 prefetch(start + strip * size + line)
         return
-    cdef isize turns = turns_of(running_format(format, job.rows), job.rows, ceil_div(columns, STRIP), tile.depth)
-    plan_fetch(&tile.ahead, &start, 1, strips * size, ceil_div(job.rows, TILE_ROWS) * turns)
+    format = running_format(format, job.rows)
+    cdef isize turns = turns_of(format, job.rows, ceil_div(columns, STRIP), tile.depth)
+    plan_fetch(&tile.ahead, &start, 1, strips * size, ceil_div(job.rows, tile_rows(format)) * turns)
 
 
-cdef bint run_job(Walk* walk, Thread* t, float* staged) noexcept nogil:
+cdef bint run_job(Walk* walk, Thread* t, float* held) noexcept nogil:
     """Run walk.job and move to the next, whose first weights arrive during this one's last panel."""
     cdef const Matmul* op = walk.op
     cdef Job job = walk.job
-    cdef float[TILE_ROWS * WIDEST * STRIP] sums
     cdef Tile tile
     cdef isize part, columns, parts = 2 if op.finish == GATED else 1
     cdef isize width = panel_columns(walk, job.matrix, job.rows), stop = job.column + job.columns
@@ -120,9 +125,11 @@ cdef bint run_job(Walk* walk, Thread* t, float* staged) noexcept nogil:
     cdef const Matrix* ahead
     cdef bint more = True
     tile.depth = job.matrix.depth
-    tile.out = sums
+    tile.out = walk.sums
     tile.out_stride = WIDEST * STRIP
     tile.accumulate = False
+    tile.restage = job.index != walk.staged_index or job.first != walk.staged_first
+    walk.staged_index, walk.staged_first = job.index, job.first
     for part in range(parts):
         column = job.column
         while column < stop:
@@ -137,7 +144,7 @@ cdef bint run_job(Walk* walk, Thread* t, float* staged) noexcept nogil:
                 ahead, ahead_column = walk.job.matrix, walk.job.column
                 ahead_columns = min(panel_columns(walk, ahead, walk.job.rows), walk.job.columns) if more else 0
             fetch_panel(&tile, op.format, &job, columns, ahead, ahead_column, ahead_columns)
-            run_panel(walk, &job, part, column, columns, &tile, staged)
+            run_panel(walk, &job, part, column, columns, &tile, held)
             column += width
     return more
 
@@ -213,21 +220,24 @@ cdef void run_matmul(const void* arguments, Thread* t) noexcept nogil:
     cdef Walk walk
     memset(&walk, 0, sizeof(walk))
     walk.op = op
-    walk.task = -1
+    walk.task = walk.staged_index = -1
     walk.l2_bytes = t.crew.l2_bytes
     walk.rows = t.rows.count
     if op.choices.width:
         sort_choices(&walk, t)
     # A job's rows are read again for each panel, so they should stay in half of L2.
-    cdef isize fitting = t.crew.l2_bytes // 2 // max(op.x.pitch_bytes, 1) // TILE_ROWS * TILE_ROWS
+    cdef Format format = running_format(op.format, walk.rows)
+    walk.tile_rows = tile_rows(format)
+    cdef isize fitting = t.crew.l2_bytes // 2 // max(op.x.pitch_bytes, 1) // walk.tile_rows * walk.tile_rows
     walk.most_rows = min(max(fitting, <isize>FEWEST_ROWS), <isize>MOST_ROWS)
     walk.columns = MOST_COLUMNS
     cdef isize row, depth = 0
     cdef bint more
-    if running_format(op.format, walk.rows) != op.format:
-        for row in range(op.count):
-            depth = max(depth, matrix_of(op, row).depth)
-        walk.panel = <char*>take(t, WIDEST * strip_bytes(unpacked(op.format), depth))
+    for row in range(op.count if format != op.format or by_unit(format, walk.rows) else 0):
+        depth = max(depth, matrix_of(op, row).depth)
+    walk.sums = take_floats(t, UNIT_ROWS * WIDEST * STRIP)
+    walk.panel = <char*>take(t, WIDEST * strip_bytes(format, depth) + 64 * UNIT_WORDS if format != op.format else 0)
+    walk.staged = <char*>take(t, ceil_div(min(walk.rows, walk.most_rows), UNIT_ROWS) * staged_bytes(format, depth))
     if op.finish == GATED:
         run_gated(&walk, t)
     elif count_tasks(&walk) == 0:  # this worker holds nothing that the rows need

@@ -146,14 +146,18 @@ cdef inline uint16_t quantize_group(Format format, float* x, isize count, char* 
     return quantize_nibbles(x, count, out) if format == INT4 else quantize_weights(x, count, out)
 
 
-cdef void pack_rotated(Format format, float* x, isize depth, char* strip, isize output) noexcept nogil:
-    """Destroys x."""
-    cdef uint16_t* scales = <uint16_t*>strip + output
+cdef void quantize_groups(Format format, float* x, isize depth, uint16_t* scales, isize stride) noexcept nogil:
+    """Round x to bytes, in place."""
     cdef isize group, last = depth // GROUP
     for group in range(last):
-        scales[group * STRIP] = quantize_group(format, x + group * GROUP, GROUP, <char*>x + group * GROUP)
+        scales[group * stride] = quantize_group(format, x + group * GROUP, GROUP, <char*>x + group * GROUP)
     if depth % GROUP:
-        scales[last * STRIP] = quantize_group(format, x + last * GROUP, DEPTH_UNIT, <char*>x + last * GROUP)
+        scales[last * stride] = quantize_group(format, x + last * GROUP, DEPTH_UNIT, <char*>x + last * GROUP)
+
+
+cdef void pack_rotated(Format format, float* x, isize depth, char* strip, isize output) noexcept nogil:
+    """Destroys x."""
+    quantize_groups(format, x, depth, <uint16_t*>strip + output, STRIP)
     if format == INT4:
         scatter_nibbles(<char*>x, depth, strip + scales_bytes(depth), output)
     else:

@@ -1,4 +1,4 @@
-# Register tiles: a few rows of activations times a few strips of weights. Every product in kp ends here.
+# Register tiles: a few rows of activations times a few strips of weights. Every product ends here or in unit.pxi.
 #
 # An output's arithmetic is the same in every tile shape, so it does not depend on its batch-mates.
 # Shapes are constants at each call of an inline function, which lets the compiler keep tiles in registers.
@@ -18,7 +18,9 @@ cdef struct Ahead:
     isize step_bytes
 
 cdef struct Tile:
-    const char* x[TILE_ROWS]  # encoded rows
+    const char* x[UNIT_ROWS]  # encoded rows; bf16 ones hold zeros up to a whole RUN
+    char* staged  # room for a unit's copy of them
+    bint restage  # that copy is yet to be made
     const char* strips
     isize strip_bytes
     isize depth  # a multiple of 64 for integers, else of 2
@@ -54,12 +56,16 @@ cdef inline vf scales_at(const char* group, isize stride_bytes, isize vector) no
     return v_widen(BF16, group + vector // STRIP_VECTORS * stride_bytes + vector % STRIP_VECTORS * LANES * 2)
 
 
+cdef inline vf add_span(vf sums, vi exact, vf scales, const char* row_scale) noexcept nogil:
+    return v_add_product(sums, v_from_int(exact) * scales, v_word(row_scale))
+
+
 cdef inline void integer_tile(
     Format format, Tile* tile, const char* w, float* out, isize rows, isize vectors
 ) noexcept nogil:
     cdef vi[TILE_ROWS][MOST_VECTORS] total, part
     cdef vi[MOST_VECTORS] weights
-    cdef vi x
+    cdef vw x
     cdef vf[TILE_ROWS][MOST_VECTORS] sums
     cdef const char* row[TILE_ROWS]
     cdef vf scale
@@ -91,7 +97,7 @@ cdef inline void integer_tile(
                     for v in range(vectors // STRIP_VECTORS):
                         prefetch_near(w + word // per_line * 64 + v * stride + NEAR_BYTES)
                 for r in range(rows):
-                    x = v_bits(v_broadcast(row[r] + group + run * RUN + word * 4))
+                    x = v_word(row[r] + group + run * RUN + word * 4)
                     for v in range(vectors // STRIP_VECTORS):
                         dot_strip(&part[r][v * STRIP_VECTORS], &weights[v * STRIP_VECTORS], x)
             for r in range(rows):
@@ -101,7 +107,7 @@ cdef inline void integer_tile(
         for v in range(vectors):
             scale = scales_at(scales, stride, v)
             for r in range(rows):
-                sums[r][v] = v_fma(v_from_int(total[r][v]) * scale, v_broadcast(row[r] + group + span), sums[r][v])
+                sums[r][v] = add_span(sums[r][v], total[r][v], scale, row[r] + group + span)
         scales += STRIP * 2
         group += span_bytes(span)
     for r in range(rows):
@@ -132,7 +138,7 @@ cdef inline void w8a16_tile(Tile* tile, const char* w, float* out, isize rows, i
                 for v in range(vectors):
                     weight = scaled_byte(lane_group(words, stride, v), member, scales[v])
                     for r in range(rows):
-                        sums[r][v] = v_add_product(sums[r][v], weight, v_broadcast(tile.x[r] + 4 * (column + member)))
+                        sums[r][v] = v_add_product(sums[r][v], weight, v_word(tile.x[r] + 4 * (column + member)))
             words += 64
             column += 4
     for r in range(rows):
@@ -158,7 +164,7 @@ cdef inline void float_tile(
 ) noexcept nogil:
     cdef vf[TILE_ROWS][MOST_VECTORS] sums
     cdef vf[MOST_VECTORS] weights
-    cdef vf x
+    cdef vw x
     cdef const char* row[TILE_ROWS]
     cdef const char* line = tile.ahead.next
     cdef isize r, v, pair, member, members = 1 if operand_format(format) == BF16 else 2
@@ -173,10 +179,10 @@ cdef inline void float_tile(
             for v in range(vectors):
                 weights[v] = pair_member(format, lane_group(w, stride, v), member)
             for r in range(rows):
-                x = v_broadcast(row[r] + 4 * (pair * members + member))
+                x = v_word(row[r] + 4 * (pair * members + member))
                 for v in range(vectors):
                     if members == 1:
-                        sums[r][v] = v_dot_bf16(sums[r][v], v_bits(weights[v]), v_bits(x))
+                        sums[r][v] = v_dot_bf16(sums[r][v], v_bits(weights[v]), x)
                     else:
                         sums[r][v] = v_add_product(sums[r][v], weights[v], x)
         w += strip_bytes(format, 2)
@@ -231,7 +237,8 @@ cdef void multiply_fp16(Tile* tile, isize rows, isize strips) noexcept nogil:
 
 
 cdef void multiply_bf16(Tile* tile, isize rows, isize strips) noexcept nogil:
-    sweep_rows(BF16, tile, rows, strips)
+    if not UNIT_ALL_BF16:
+        sweep_rows(BF16, tile, rows, strips)
 
 
 cdef void multiply_int8(Tile* tile, isize rows, isize strips) noexcept nogil:
@@ -254,18 +261,12 @@ cdef void multiply_trained8(Tile* tile, isize rows, isize strips) noexcept nogil
     sweep_rows(TRAINED8, tile, rows, strips)
 
 
-# MULTIPLY[format](tile, rows, strips) writes tile.out[:rows, :16 * strips], for 1 to TILE_ROWS rows.
+# By format, for 1 to TILE_ROWS rows. Kernels call `multiply`.
 ctypedef void (*Multiply)(Tile* tile, isize rows, isize strips) noexcept nogil
 cdef Multiply[8] MULTIPLY = [
     multiply_fp32, multiply_fp16, multiply_bf16, multiply_int8,
     multiply_int4, multiply_w8a16, multiply_trained4, multiply_trained8,
 ]
-
-
-cdef inline isize turns_of(Format format, isize rows, isize strips, isize depth) noexcept nogil:
-    """How often one multiplication of this shape prefetches."""
-    cdef isize wide = strips_at_once(rows)
-    return (strips // wide + strips % wide) * (depth // (RUN if format >= INT8 else 2))
 
 
 cdef inline void fetch_nothing(Ahead* ahead) noexcept nogil:

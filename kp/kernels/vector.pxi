@@ -4,12 +4,15 @@ cdef extern from "vector.h" nogil:
     # Vectors of LANES floats and int32. Cython takes them for scalars, so C's operators apply by lane.
     ctypedef float vf
     ctypedef int vi
+    ctypedef float vw  # one 32-bit word, for every lane of a product
     enum: LANES, ACCUMULATORS, TILE_ROWS, NEAR_BYTES, OFFSET_WORDS, NARROW_DOT, BF16_DOT
+    enum: HAS_UNIT, UNIT_ROWS, UNIT_STRIPS, UNIT_WORDS, UNIT_SPANS, UNIT_ALL_BF16
 
     vf v_load(const void* p)
     vi v_load_u16(const void* p)
     vi v_load_i8(const void* p)
     vf v_broadcast(const void* p)  # one 32-bit word in every lane
+    vw v_word(const void* p)
     vf v_splat(float x)
     void v_store(void* p, vf v)
     void v_store_bf16(void* p, vf v)  # to nearest even
@@ -27,31 +30,30 @@ cdef extern from "vector.h" nogil:
     vi v_shift_right(vi v, int bits)  # logical
 
     vf v_fma(vf a, vf b, vf c)  # a * b + c
-    vf v_add_product(vf total, vf a, vf b)  # the same, in total's register
+    vf v_add_product(vf total, vf a, vw b)  # the same, in total's register
     vf v_max(vf a, vf b)  # NaN where b is
     vf v_abs(vf v)
     vf v_sqrt(vf v)  # only where NARROW_DOT
     vf v_swap(vf v, int distance)  # lane i takes lane i ^ distance, a constant power of two
     vf v_zero_below(vf x, vf floor, vf v)  # 0 where x < floor, else v
     vi v_look_up(vi table, vi indexes)  # by byte, from 0 to 15; every 16 bytes of the table are the same
-    vf v_dot_bf16(vf total, vi a, vi b)  # only where BF16_DOT
+    vf v_dot_bf16(vf total, vi a, vw b)  # only where BF16_DOT
 
     # The exact sum over one group of activations and weights stored as w + 128 is:
     #   total = dot_start(offsets)
     #   for each run of 32 columns:
     #       part = dot_open(total, offsets, run)
-    #       eight times: dot_strip(part, dot_weights(w), four activations in every lane)
+    #       eight times: dot_strip(part, dot_weights(w), a word of four activations)
     #       total = dot_close(total, part, offsets, run)
     vi dot_start(const char* offsets)
     vi dot_open(vi total, const char* offsets, int64_t run)
     vi dot_weights(const char* p)
-    void dot_strip(vi* part, const vi* w, vi x)  # on the vectors of 16 outputs
+    void dot_strip(vi* part, const vi* w, vw x)  # on the vectors of 16 outputs
     vi dot_close(vi total, vi part, const char* offsets, int64_t run)
 
 cdef extern from "system.h" nogil:
     enum: CHECKED
     const uint32_t KP_SOURCES
-    const bint CPU_HAS_AVX2, CPU_HAS_AVX512, CPU_HAS_AVX512_BF16, CPU_HAS_NEON_DOT, CPU_IS_INTEL
     uint32_t atomic_get(const uint32_t* word)  # acquire
     void atomic_set(uint32_t* word, uint32_t value)  # release
     uint32_t atomic_add(uint32_t* word, int amount)  # returns the value before

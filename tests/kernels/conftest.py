@@ -3,8 +3,10 @@ import pytest
 
 from kp import isa
 
+MODELS = ["amx-model"] if isa.is_built("amx-model") else []  # scripts/test.sh builds it
 
-@pytest.fixture(scope="session", params=isa.available())
+
+@pytest.fixture(scope="session", params=[*isa.available(), *MODELS])
 def core(request):
     return isa.core(request.param)
 

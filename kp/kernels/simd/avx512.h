@@ -28,15 +28,14 @@ KP_INLINE vf v_swap(vf v, int distance) {
 }
 
 KP_INLINE vi dot_weights(const char *p) { return (vi)_mm512_loadu_si512(p); }
-KP_INLINE vi dot_start(const char *offsets) { return (vi)_mm512_set1_epi32(*(const int32_t *)offsets); }
 
 /* These two are assembly, or the compiler copies each accumulator and spills the tile. */
-KP_INLINE vf v_add_product(vf sum, vf a, vf b) {
+KP_INLINE vf v_add_product(vf sum, vf a, vw b) {
     __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }
 
-KP_INLINE vi dot_bytes(vi sum, vi w, vi x) {
+KP_INLINE vi dot_bytes(vi sum, vi w, vw x) {
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(w), "v"(x));
     return sum;
 }
@@ -45,7 +44,7 @@ KP_INLINE vi dot_bytes(vi sum, vi w, vi x) {
 #define BF16_DOT 1
 KP_INLINE void v_store_bf16(void *p, vf v) { _mm256_storeu_si256(p, (__m256i)_mm512_cvtneps_pbh(v)); }
 
-KP_INLINE vf v_dot_bf16(vf sum, vi a, vi b) {
+KP_INLINE vf v_dot_bf16(vf sum, vi a, vw b) {
     __asm__("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
     return sum;
 }

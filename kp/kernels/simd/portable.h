@@ -14,7 +14,7 @@ typedef int16_t vh __attribute__((vector_size(16)));
 typedef uint16_t vuh __attribute__((vector_size(16)));
 
 KP_INLINE vf v_fma(vf a, vf b, vf c) { return a * b + c; }
-KP_INLINE vf v_add_product(vf sum, vf a, vf b) { return v_fma(a, b, sum); }
+KP_INLINE vf v_add_product(vf sum, vf a, vw b) { return v_fma(a, b, sum); }
 KP_INLINE vf v_max(vf a, vf b) { return (vf)(((a > b) & (vi)a) | (~(a > b) & (vi)b)); }
 KP_INLINE vf v_swap(vf v, int d) { return (vf){v[0 ^ d], v[1 ^ d], v[2 ^ d], v[3 ^ d]}; }
 
@@ -56,7 +56,7 @@ KP_INLINE vi dot_weights(const char *p) {
 }
 
 /* Bytes lie within +-127, so two products fit in 16 bits. */
-KP_INLINE vi dot_bytes(vi sum, vi w, vi x) {
+KP_INLINE vi dot_bytes(vi sum, vi w, vw x) {
     vh even = ((vh)((vuh)w << 8) >> 8) * ((vh)((vuh)x << 8) >> 8);
     vi pairs = (vi)((vuh)even + (vuh)(((vh)w >> 8) * ((vh)x >> 8)));
     return sum + ((vi)((vu)pairs << 16) >> 16) + (pairs >> 16);

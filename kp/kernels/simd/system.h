@@ -1,4 +1,4 @@
-/* What Cython cannot say: atomics, futexes, prefetching, CPU features and sanitizer hints. */
+/* What Cython cannot say: atomics, futexes, prefetching and sanitizer hints. */
 #pragma once
 #include <limits.h>
 #include <linux/futex.h>
@@ -25,28 +25,9 @@ static inline void futex_wake(uint32_t *word) { syscall(SYS_futex, word, FUTEX_W
 
 #if defined(__x86_64__)
 #define cpu_relax() __builtin_ia32_pause()
-#define CPU_HAS_AVX2 (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-#define CPU_HAS_AVX512                                                           \
-    (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl") && \
-     __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vnni"))
-#define CPU_HAS_AVX512_BF16 (CPU_HAS_AVX512 && __builtin_cpu_supports("avx512bf16"))
-#define CPU_IS_INTEL __builtin_cpu_is("intel")
+#elif defined(__aarch64__)
+#define cpu_relax() __asm__ volatile("isb") /* `yield` takes no time on a core with one thread */
 #else
-#define CPU_HAS_AVX2 0
-#define CPU_HAS_AVX512 0
-#define CPU_HAS_AVX512_BF16 0
-#define CPU_IS_INTEL 0
-#endif
-
-#if defined(__aarch64__)
-#include <sys/auxv.h>
-#define cpu_relax() __asm__ volatile("yield")
-#define CPU_HAS_NEON_DOT ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0)
-#else
-#define CPU_HAS_NEON_DOT 0
-#endif
-
-#ifndef cpu_relax
 #define cpu_relax() ((void)0)
 #endif
 

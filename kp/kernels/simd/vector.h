@@ -10,7 +10,9 @@
  *   NARROW_DOT    1 if byte products are summed in 16 bits (see quantize.pxi)
  *   BF16_DOT      1 if v_dot_bf16 and v_store_bf16 are instructions
  *
- * and defines the functions declared in ../vector.pxi that are missing below.
+ * and defines the functions declared in ../vector.pxi that are missing below. A `vw` is a word that multiplies
+ * every lane: a vector, unless the header sets SCALAR_WORD because its instructions take one lane instead.
+ * KP_UNIT_HEADER, if defined, adds a matrix unit (unit.h).
  * No pointer needs alignment.
  */
 #pragma once
@@ -22,6 +24,7 @@
     typedef float vf __attribute__((vector_size(4 * LANES)));   \
     typedef int32_t vi __attribute__((vector_size(4 * LANES))); \
     typedef uint32_t vu __attribute__((vector_size(4 * LANES)));
+#define vw vf
 
 #include KP_ISA_HEADER
 
@@ -43,8 +46,14 @@ KP_INLINE vi v_shift_right(vi v, int bits) { return (vi)((vu)v >> bits); }
 KP_INLINE vf v_high_bf16(vi v) { return (vf)((vu)v & 0xffff0000u); }
 KP_INLINE vf v_zero_below(vf x, vf floor, vf v) { return (vf)((vi)v & ~(x < floor)); }
 
+#ifdef SCALAR_WORD
+KP_INLINE vw v_word(const void *p) { return *(const float_unaligned *)p; }
+#else
+KP_INLINE vw v_word(const void *p) { return v_broadcast(p); }
+#endif
+
 #if !BF16_DOT
-KP_INLINE vf v_dot_bf16(vf sum, vi a, vi b) { __builtin_trap(); }
+KP_INLINE vf v_dot_bf16(vf sum, vi a, vw b) { __builtin_trap(); }
 
 KP_INLINE void v_store_bf16(void *p, vf v) {
     typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
@@ -59,11 +68,11 @@ KP_INLINE vi dot_open(vi sum, const char *offsets, int64_t run) { return sum; }
 KP_INLINE vi dot_close(vi sum, vi part, const char *offsets, int64_t run) { return part; }
 KP_INLINE vf v_sqrt(vf v) { __builtin_trap(); }
 
-KP_INLINE void dot_strip(vi *part, const vi *w, vi x) {
+KP_INLINE void dot_strip(vi *part, const vi *w, vw x) {
     for (int i = 0; i < 16 / LANES; i++) part[i] = dot_bytes(part[i], w[i], x);
 }
 #endif
 
-#if !OFFSET_WORDS
-KP_INLINE vi dot_start(const char *offsets) { return (vi){0}; }
-#endif
+KP_INLINE vi dot_start(const char *offsets) { return OFFSET_WORDS == 1 ? (vi)v_broadcast(offsets) : (vi){0}; }
+
+#include "unit.h"
