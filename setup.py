@@ -50,6 +50,11 @@ MODELS = {"amx-model": [*headers("amx_model.h", "amx.h"), *AVX2, "-Itests/kernel
 
 CHECKED = os.environ.get("KP_CHECKED") == "1"
 SANITIZE = ["-fsanitize=address,bounds", "-fno-sanitize-recover=all"] if CHECKED else []
+UNROLL = (  # tiles must unroll to stay in registers
+    ["-mllvm", "-unroll-threshold=4000"]
+    if "__clang__" in subprocess.check_output([*COMPILER, "-dM", "-E", "-x", "c", os.devnull], text=True)
+    else ["--param=max-completely-peeled-insns=4000", "--param=max-completely-peel-times=32"]
+)
 FLAGS = [
     *(["-O1", "-g1", "-DKP_CHECKED", *SANITIZE] if CHECKED else ["-O3", "-g0"]),
     "-ffp-contract=off",  # only v_fma fuses, so vector loops and their scalar tails round alike
@@ -57,11 +62,7 @@ FLAGS = [
     "-fno-strict-aliasing",
     "-fno-wrapv",
     "-DCYTHON_INLINE=inline __attribute__((always_inline))",
-    "--param=max-completely-peeled-insns=4000",  # tiles must unroll to stay in registers
-    "--param=max-completely-peel-times=32",
-    "-fno-schedule-insns",  # on Arm, gcc would hoist a tile's loads until it spills
-    "-Wno-unused-command-line-argument",
-    "-Wno-ignored-optimization-argument",
+    *UNROLL,
     "-Ikp/kernels/simd",
 ]
 DEPENDS = ["setup.py", *(str(path) for path in Path("kp/kernels").rglob("*.h"))]

@@ -39,7 +39,7 @@ def _fault(isa: str) -> str | None:
     if isa != "portable":
         actual, expected = (np.frombuffer(one.sample_products(), np.float32) for one in (core(isa), portable))
         if not np.allclose(actual, expected, rtol=5e-4, atol=0.02):  # the least wrong term would add 1
-            return "its products differ from the portable ones, through a fault in the compiler, the CPU or kp"
+            return "its products differ from the portable ones: the compiler, the CPU or kp is at fault"
     return None
 
 

@@ -32,9 +32,10 @@ KP_INLINE void v_store_run(void *p, const vi *v) {
         vst1_s8((int8_t *)p + 8 * i, vqmovn_s16(vcombine_s16(vqmovn_s32(v[2 * i]), vqmovn_s32(v[2 * i + 1]))));
 }
 
-/* Products are assembly, or the compiler fills a vector with the word after all. */
+/* Products are assembly, or the compiler fills a vector with the word after all. They are volatile, or its
+ * scheduler moves loads far ahead of them and spills the tile. */
 KP_INLINE vf v_add_product(vf sum, vf a, vw b) {
-    __asm__("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(a), "w"(b));
+    __asm__ volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(a), "w"(b));
     return sum;
 }
 
@@ -46,7 +47,7 @@ KP_INLINE vi dot_weights(const char *p) { return (vi)vld1q_u8((const uint8_t *)p
 KP_INLINE void v_store_bf16(void *p, vf v) { vst1_u8(p, vreinterpret_u8_bf16(vcvt_bf16_f32(v))); }
 
 KP_INLINE vf v_dot_bf16(vf sum, vi a, vw b) {
-    __asm__("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sum) : "w"(a), "w"(b));
+    __asm__ volatile("bfdot %0.4s, %1.8h, %2.2h[0]" : "+w"(sum) : "w"(a), "w"(b));
     return sum;
 }
 
@@ -56,8 +57,8 @@ KP_INLINE vi v_odd_lanes(vi a, vi b) { return vtrn2q_s32(a, b); }
 KP_INLINE vi v_quad(const char *p) { return vld1q_s32((const int32_t *)p); }
 
 KP_INLINE vi v_mmla(int bytes, vi sum, vi w, vi x) {
-    if (bytes) __asm__("usmmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(x));
-    else __asm__("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(w), "w"(x));
+    if (bytes) __asm__ volatile("usmmla %0.4s, %1.16b, %2.16b" : "+w"(sum) : "w"(w), "w"(x));
+    else __asm__ volatile("bfmmla %0.4s, %1.8h, %2.8h" : "+w"(sum) : "w"(w), "w"(x));
     return sum;
 }
 #else
@@ -69,6 +70,6 @@ KP_INLINE vi dot_weights(const char *p) { return (vi)veorq_u8(vld1q_u8((const ui
 #endif
 
 KP_INLINE vi dot_bytes(vi sum, vi w, vw x) {
-    __asm__(BYTE_DOT " %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(w), "w"(x));
+    __asm__ volatile(BYTE_DOT " %0.4s, %1.16b, %2.4b[0]" : "+w"(sum) : "w"(w), "w"(x));
     return sum;
 }

@@ -48,7 +48,7 @@ KP_INLINE vf v_zero_below(vf x, vf floor, vf v) { return (vf)((vi)v & ~(x < floo
 
 #ifdef SCALAR_WORD
 KP_INLINE vw v_word(const void *p) { return *(const float_unaligned *)p; }
-#else
+#elif !defined OWN_WORD
 KP_INLINE vw v_word(const void *p) { return v_broadcast(p); }
 #endif
 
