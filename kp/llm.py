@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kp.checkpoint.config import Config
-from kp.checkpoint.hub import locate, refuse_download
+from kp.checkpoint.formats import refuse_download
+from kp.checkpoint.hub import locate
 from kp.checkpoint.store import stored_weights
 from kp.engine import cost
 from kp.engine.host import Host, WorkerReport
@@ -72,7 +73,7 @@ class LLM:
         except KpError as error:
             raise KpError(f"in {folder / 'generation_config.json'}, {error}") from None
         tokenizer = Tokenizer.load(folder)
-        refuse_download(model, self._config)
+        refuse_download(model, self._config.values)
         options = replace(options, weights=stored_weights(folder, weights))
         if record_load is not None:  # found now if it cannot be written
             layers = routers_of(self._config).items()

@@ -1,5 +1,6 @@
 """The number format of a stored tensor, told from its dtype and companions: configs do not say reliably."""
 
+import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
@@ -150,6 +151,12 @@ class Detector:
             return self.holds(f"{module}.weight")
         parts = (*_PARTS, *_FOREIGN_PARTS)
         return any(entry.endswith(part) and self.holds(entry.removesuffix(part)) for part in parts)
+
+
+def refuse_download(model: str | os.PathLike[str], config: Mapping[str, Any]) -> None:
+    """Of a hub model that kp could not read. In a folder, converters often leave a stale declaration."""
+    if not os.path.isdir(os.path.expanduser(model)):
+        refuse_declared_format(config)
 
 
 def refuse_declared_format(config: Mapping[str, Any]) -> None:

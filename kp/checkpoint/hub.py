@@ -6,7 +6,6 @@ from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from kp.checkpoint.config import Config
 from kp.checkpoint.files import (
     INDEX,
     MANIFEST,
@@ -17,7 +16,6 @@ from kp.checkpoint.files import (
     refuse_unfinished,
     weight_files,
 )
-from kp.checkpoint.formats import refuse_declared_format
 from kp.errors import KpError
 
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
@@ -60,12 +58,6 @@ def locate(model: str | os.PathLike[str], weights: bool = False, others: bool = 
         raise KpError(f"there is no folder {name!r}; check the path, or give a hub name such as owner/model.")
     patterns = [*OWN_FILES, INDEX, MANIFEST, *(OTHER_FILES if others else ())]
     return _cached(name, patterns, weights) or _fetch(name, patterns, weights)
-
-
-def refuse_download(model: str | os.PathLike[str], config: Config) -> None:
-    """Of a format that kp cannot read. In a folder, converters often leave a stale declaration."""
-    if not os.path.isdir(os.path.expanduser(model)):
-        refuse_declared_format(config.values)
 
 
 def matching(names: Collection[str], patterns: Collection[str]) -> list[str]:

@@ -7,7 +7,8 @@ from typing import get_args
 
 from kp.checkpoint.config import Config
 from kp.checkpoint.files import read_json
-from kp.checkpoint.hub import OTHER_FILES, OWN_FILES, locate, matching, refuse_download
+from kp.checkpoint.formats import refuse_download
+from kp.checkpoint.hub import OTHER_FILES, OWN_FILES, locate, matching
 from kp.checkpoint.store import read_manifest
 from kp.checkpoint.tensors import Checkpoint
 from kp.convert import export, packed
@@ -49,7 +50,7 @@ def convert(
     if read_manifest(folder):
         raise KpError(f"{model} is a packed store, which cannot be converted again; give the original model.")
     config = Config.load(folder)
-    refuse_download(model, config)
+    refuse_download(model, config.values)
     # This refuses what kp cannot run, which may still be rewritten.
     expected = Contents.expected(config, weights, mtp=True).whole(config) if to == "packed" else None
 
