@@ -6,7 +6,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from kp.checkpoint.config import Config
-from kp.engine.blueprint import Blueprint
+from kp.engine.blueprint import STEP_OUTPUTS, Blueprint
 from kp.errors import ContextError, KpError
 from kp.request import Prompt, Request, SamplingParams, check_number
 from kp.text.parser import Syntax
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 # No token is this long on average, so a longer text is refused without tokenizing it.
 _MOST_CHARACTERS_PER_TOKEN = 128
+_SHARERS = 4  # prompts of a step to a grammar, which takes milliseconds to make, and one thread to mask
 
 
 class Preparer:
@@ -48,8 +49,11 @@ class Preparer:
             raise KpError("thinking_token_budget needs the chat template; give messages, or leave it out.")
         names = [f"prompt {index}" for index in range(len(prompts))] if len(prompts) != 1 else ["the prompt"]
         ids = [self.tokens(*named, room=params.max_tokens != 0) for named in zip(prompts, names, strict=True)]
-        grammar = self._grammar(syntax, params)
-        return [Request(tokens, params, syntax, grammar, self.limits) for tokens in ids]
+        grammars = [self._grammar(syntax, params) for _ in ids[:STEP_OUTPUTS:_SHARERS]]
+        return [
+            Request(tokens, params, syntax, grammars[index // _SHARERS % len(grammars)], self.limits)
+            for index, tokens in enumerate(ids)
+        ]
 
     def conversation(
         self, messages: object, params: SamplingParams | None, tools: Tools | None, options: object

@@ -228,13 +228,19 @@ def test_a_budget_closes_reasoning_between_two_characters(marker, monkeypatch):
     assert (answer.reasoning, answer.text) == ("中中", "a")
 
 
-def test_a_grammar_is_compiled_once_and_only_for_its_equals(monkeypatch):
+def test_rules_are_written_once_and_only_for_their_equals(monkeypatch):
     llm, write, written = model("KIMI"), lark.write, []
     monkeypatch.setattr(lark, "write", lambda *source: written.append(source) or write(*source))
     for value in 71, True, 1, 71, 1:  # to Python, True equals 1
         request = llm.prepare(SamplingParams(json_schema={"const": value}), None)
         assert wander(llm, request, 0).text.endswith(json.dumps(value))
     assert len(written) == 3
+
+
+def test_few_requests_share_a_lexer():
+    raw, params = model("QWEN").preparer.raw, SamplingParams(regex="a+")
+    first, second = ([request.grammar for request in raw([[1]] * 300, params)] for _ in range(2))
+    assert len(set(first)) == len(set(first[100:228])) == 32 and set(first).isdisjoint(second)
 
 
 def test_a_steps_masks_take_one_call_for_each_depth_of_draft(monkeypatch):

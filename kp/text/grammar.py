@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import lru_cache
 
 import numpy as np
 from llguidance import LLExecutor, LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -13,7 +13,7 @@ from kp.text.schema import Schema
 from kp.text.tokenizer import Tokenizer
 
 _MOST_THREADS = 32  # four masks each, in a full step
-_KEPT_GRAMMARS, _KEPT_SPELLINGS = 32, 1024  # requests repeat their schemas, and answers the schemas' keys
+_KEPT_RULES, _KEPT_SPELLINGS = 32, 1024  # requests repeat their schemas, and answers the schemas' keys
 
 
 class Grammar:
@@ -24,6 +24,7 @@ class Grammar:
         self.mask = mask  # a bit for each token that may come next; after `advance`, empty until `masks`
 
     def copy(self) -> "Grammar":
+        """Copies share a lexer, with its limits and its lock, so their masks are computed one at a time."""
         return Grammar(self._matcher.deep_copy(), self.mask, self._pool)
 
     def advance(self, token: int) -> None:
@@ -94,22 +95,23 @@ class Compiler:
         """`threads` compute masks, between steps, when the workers' cores have nothing else to do."""
         ends = sorted(token for token in end_tokens if token < vocab_size) or [vocab_size]
         spell = lru_cache(_KEPT_SPELLINGS)(_Vocabulary(tokenizer, vocab_size, ends))  # keeps its attributes
-        vocabulary = LLTokenizer(TokenizerWrapper(spell), eos_token=ends)
-        pool = LLExecutor(min(threads, _MOST_THREADS))
-        self._compile = lru_cache(_KEPT_GRAMMARS)(partial(_compile, vocabulary, pool))
+        self._vocabulary = LLTokenizer(TokenizerWrapper(spell), eos_token=ends)
+        self._pool = LLExecutor(min(threads, _MOST_THREADS))
 
     def compile(self, syntax: Syntax, schema: Schema | None, regex: str | None) -> Grammar:
         if regex is not None and syntax.reasoning:
             self.compile(Syntax(), None, regex)  # that nothing matches shows only where it begins
-        return self._compile(_Source(repr((syntax, schema, regex)), syntax, schema, regex))
+        rules = _rules(_Source(repr((syntax, schema, regex)), syntax, schema, regex))
+        matcher = LLMatcher(self._vocabulary, rules, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        grammar = Grammar(matcher, matcher.compute_bitmask(), self._pool)
+        grammar.check()
+        return grammar
 
 
-def _compile(vocabulary: LLTokenizer, pool: LLExecutor, source: _Source) -> Grammar:
-    rules = lark.write(source.syntax, source.schema, source.regex)
-    matcher = LLMatcher(vocabulary, rules, log_level=0, limits=LLParserLimits(verbose_errors=False))
-    grammar = Grammar(matcher, matcher.compute_bitmask(), pool)
-    grammar.check()
-    return grammar
+@lru_cache(_KEPT_RULES)
+def _rules(source: _Source) -> str:
+    """A grammar itself is not kept: its lexer would grow with every answer, until it failed them all."""
+    return lark.write(source.syntax, source.schema, source.regex)
 
 
 class _Vocabulary:
