@@ -18,7 +18,7 @@ aside() {
 clean_up() {
   for group in "${asides[@]}"; do kill -- "-$group" 2>/dev/null || true; done
   wait
-  rm -f kp/_kernels_*_checked.*.so # setup.sh would take it for a change to the core
+  rm -f kp/_kernels_*_{checked,model}.*.so # setup.sh would take them for a change to the core
 }
 
 types() {
@@ -36,6 +36,13 @@ sanitized() {
     pytest --numprocesses 2 --capture=sys tests/kernels
 }
 
+# The tests of products over a plain C model of AVX-512 and AMX, where the machine has only the AVX2 that it needs.
+modelled() {
+  python -c 'from kp import isa; exit("avx2" not in isa.supported() or "amx" in isa.available())' || return 0
+  KP_BUILD_ISAS=amx-model python setup.py --quiet build_ext --inplace --build-lib build/model
+  KP_TEST_ISA=amx-model pytest tests/kernels/test_kernel_{products,narrow,attention,indexer}.py -k 'not fp'
+}
+
 ruff check
 ruff format --check
 lint-imports --no-cache --no-logo
@@ -43,6 +50,7 @@ mkdir -p build
 trap clean_up EXIT
 aside types
 (($#)) || aside sanitized
+(($#)) || aside modelled
 
 status=0
 pytest --numprocesses 2 --dist loadgroup "$@" || status=$?

@@ -53,19 +53,20 @@ cdef inline void byte_tile(Tile* tile, const char* w, float* out, isize rows, is
     cdef vw x
     cdef const float* weights = <const float*>tile.x[0]
     cdef const char* line = tile.ahead.next
-    cdef isize r, v, i, stride = tile.strip_bytes
+    cdef isize r, v, i, first, held = vectors_held(vectors), stride = tile.strip_bytes
     for r in range(rows):
         for v in range(vectors):
             sums[r][v] = v_load(out + r * tile.out_stride + v * LANES) if tile.accumulate else v_splat(0)
     for _ in range(tile.depth // BYTE_TURN):
         line = fetch(line, &tile.ahead)
         for i in range(BYTE_TURN):
-            for v in range(vectors):
-                values[v] = v_widen(INT8, w + v * LANES)
-            for r in range(rows):
-                x = v_word(weights + r * PAGE + i)
-                for v in range(vectors):
-                    sums[r][v] = v_add_product(sums[r][v], values[v], x)
+            for first from 0 <= first < vectors by held:
+                for v in range(held):
+                    values[v] = v_widen(INT8, w + (first + v) * LANES)
+                for r in range(rows):
+                    x = v_word(weights + r * PAGE + i)
+                    for v in range(held):
+                        sums[r][first + v] = v_add_product(sums[r][first + v], values[v], x)
             w += stride
         weights += BYTE_TURN
     for r in range(rows):

@@ -57,11 +57,13 @@ cdef float highest_floor(const float* weights, isize count, float floor, double 
 cdef isize compact(float* weights, int32_t* tokens, isize count, float floor) noexcept nogil:
     """Move the weights of at least `floor` to the front, noting their tokens. Returns how many."""
     cdef isize start, i, kept = 0
+    cdef float weight
     for start from 0 <= start < count by LANES:
         if v_peak(v_load(weights + start)) >= floor:
             for i in range(start, start + LANES):
-                weights[kept], tokens[kept] = weights[i], <int32_t>i
-                kept += weights[kept] >= floor
+                weight = weights[i]
+                weights[kept], tokens[kept] = weight, <int32_t>i
+                kept += weight >= floor
     fill(weights, kept, round_up(kept, LANES), 0)
     return kept
 
@@ -159,14 +161,17 @@ cdef bint copy_finite(const float* source, float* logits, isize vocab) noexcept 
 
 
 cdef void apply_mask(const uint32_t* mask, float* logits, isize vocab) noexcept nogil:
-    cdef isize start, token
-    for start from 0 <= start < vocab by 32:
-        if mask[start // 32] == 0:
-            fill(logits, start, min(start + 32, vocab), -INFINITY)
-        elif mask[start // 32] != 0xFFFFFFFFU:
-            for token in range(start, min(start + 32, vocab)):
-                if not mask[start // 32] >> (token - start) & 1:
-                    logits[token] = -INFINITY
+    """The logits are finite, and padded to whole vectors."""
+    cdef uint32_t[LANES] lane_bits
+    cdef uint32_t barred
+    cdef vf bits
+    cdef isize i
+    for i in range(LANES):
+        lane_bits[i] = 1 << i
+    for i from 0 <= i < vocab by LANES:
+        barred = ~mask[i >> 5] >> (i & 31)
+        bits = v_from_int(v_bits(v_broadcast(&barred)) & v_bits(v_load(lane_bits)))
+        v_store(logits + i, v_load(logits + i) + v_zero_below(bits, v_splat(1), v_splat(-INFINITY)))
 
 
 cdef int32_t next_token(const Row* row, float* logits, float* weights, int32_t* spare, isize vocab) noexcept nogil:

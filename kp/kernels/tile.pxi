@@ -35,6 +35,11 @@ cdef inline isize strips_at_once(isize rows) noexcept nogil:
     return max(WIDEST if fitting >= WIDEST else 2 if fitting >= 2 else 1, <isize>PANEL)
 
 
+cdef inline isize vectors_held(isize vectors) noexcept nogil:
+    """Of weights, at a time. A tile wider than a panel has no registers for them all."""
+    return <isize>STRIP_VECTORS if vectors > PANEL * STRIP_VECTORS else vectors
+
+
 cdef inline bint reads_directly(Format format, isize rows) noexcept nogil:
     """Whether one tile takes these rows through several strips. If so it reads memory in enough streams,
     and does best by fetching just ahead of itself."""
@@ -42,9 +47,7 @@ cdef inline bint reads_directly(Format format, isize rows) noexcept nogil:
 
 
 cdef inline const char* fetch(const char* line, const Ahead* ahead) noexcept nogil:
-    cdef isize i
-    for i in range(ahead.lines):
-        prefetch(line + ahead.offsets[i])
+    prefetch_each(line, ahead.offsets, ahead.lines)
     return line + ahead.step_bytes
 
 
@@ -75,7 +78,7 @@ cdef inline void integer_tile(
     cdef vi table = dot_weights(nibble_bytes(format))
     w += header_bytes(format, tile.depth)
     cdef isize r, v, k, run, word, group = 0, span = span_of(format), per_line = 2 if in_nibbles(format) else 1
-    cdef isize stride = tile.strip_bytes
+    cdef isize first, held = vectors_held(vectors), stride = tile.strip_bytes
     for r in range(rows):
         row[r] = tile.x[r]
         for v in range(vectors):
@@ -90,16 +93,17 @@ cdef inline void integer_tile(
                 for v in range(vectors):
                     part[r][v] = dot_open(total[r][v], row[r] + group + span + 4, run)
             for word in range(RUN // 4):
-                for v in range(vectors):
-                    words = lane_group(w + word // per_line * 64, stride, v)
-                    weights[v] = look_up(table, words, word % 2) if in_nibbles(format) else dot_weights(words)
                 if reads_directly(format, rows) and word % per_line == 0:
                     for v in range(vectors // STRIP_VECTORS):
                         prefetch_near(w + word // per_line * 64 + v * stride + NEAR_BYTES)
-                for r in range(rows):
-                    x = v_word(row[r] + group + run * RUN + word * 4)
-                    for v in range(vectors // STRIP_VECTORS):
-                        dot_strip(&part[r][v * STRIP_VECTORS], &weights[v * STRIP_VECTORS], x)
+                for first from 0 <= first < vectors by held:
+                    for v in range(held):
+                        words = lane_group(w + word // per_line * 64, stride, first + v)
+                        weights[v] = look_up(table, words, word % 2) if in_nibbles(format) else dot_weights(words)
+                    for r in range(rows):
+                        x = v_word(row[r] + group + run * RUN + word * 4)
+                        for v from 0 <= v < held by STRIP_VECTORS:
+                            dot_strip(&part[r][first + v], &weights[v], x)
             for r in range(rows):
                 for v in range(vectors):
                     total[r][v] = dot_close(total[r][v], part[r][v], row[r] + group + span + 4, run)
@@ -168,7 +172,7 @@ cdef inline void float_tile(
     cdef const char* row[TILE_ROWS]
     cdef const char* line = tile.ahead.next
     cdef isize r, v, pair, member, members = 1 if operand_format(format) == BF16 else 2
-    cdef isize stride = tile.strip_bytes
+    cdef isize first, held = vectors_held(vectors), stride = tile.strip_bytes
     for r in range(rows):
         row[r] = tile.x[r]
         for v in range(vectors):
@@ -176,15 +180,16 @@ cdef inline void float_tile(
     for pair in range(tile.depth // 2):
         line = fetch(line, &tile.ahead)
         for member in range(members):
-            for v in range(vectors):
-                weights[v] = pair_member(format, lane_group(w, stride, v), member)
-            for r in range(rows):
-                x = v_word(row[r] + 4 * (pair * members + member))
-                for v in range(vectors):
-                    if members == 1:
-                        sums[r][v] = v_dot_bf16(sums[r][v], v_bits(weights[v]), x)
-                    else:
-                        sums[r][v] = v_add_product(sums[r][v], weights[v], x)
+            for first from 0 <= first < vectors by held:
+                for v in range(held):
+                    weights[v] = pair_member(format, lane_group(w, stride, first + v), member)
+                for r in range(rows):
+                    x = v_word(row[r] + 4 * (pair * members + member))
+                    for v in range(held):
+                        if members == 1:
+                            sums[r][first + v] = v_dot_bf16(sums[r][first + v], v_bits(weights[v]), x)
+                        else:
+                            sums[r][first + v] = v_add_product(sums[r][first + v], weights[v], x)
         w += strip_bytes(format, 2)
     for r in range(rows):
         for v in range(vectors):

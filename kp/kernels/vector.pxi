@@ -63,6 +63,7 @@ cdef extern from "system.h" nogil:
     void futex_wake(uint32_t* word)
     void cpu_relax()
     void prefetch(const void* p)  # into L2
+    void prefetch_each(const char* p, const isize* offsets, isize count)
     void prefetch_near(const void* p)  # into L1
     void prefetch_to_write(const void* p)
     void forbid(const void* p, size_t size)  # in a checked build, touching these bytes is an error

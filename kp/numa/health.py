@@ -26,6 +26,7 @@ class Abilities:
     huge_pages: bool
     isa: str
     isas: Sequence[str]  # best first
+    unused_isas: Sequence[str] = ()  # that the CPU has, and that are better still
 
     @classmethod
     def probe(cls, node: int) -> "Abilities":
@@ -36,7 +37,8 @@ class Abilities:
             segment, before = memory.attach(descriptor), _huge_shared_bytes()
             bound = memory.bind(segment, node)
             memory.reserve(descriptor, segment, 0, len(segment))
-            return cls(bound, _huge_shared_bytes() > before, isa.chosen(), isa.available())
+            better = isa.supported()[: isa.supported().index(isa.available()[0])]
+            return cls(bound, _huge_shared_bytes() > before, isa.chosen(), isa.available(), better)
         finally:
             os.close(descriptor)
 
@@ -114,9 +116,13 @@ def _cores(topology: Topology, root: Path) -> Iterator[Finding]:
 def _kernels(abilities: Abilities) -> Iterator[Finding]:
     if abilities.isa != (best := abilities.isas[0]):
         yield Finding("isa", f"KP_ISA chooses {abilities.isa}, and this CPU runs {best}", "unset KP_ISA")
+    elif abilities.unused_isas:
+        unused = abilities.unused_isas[0]
+        remedy = "see the warning about it" if isa.is_built(unused) else "build again with a newer compiler"
+        yield Finding("isa", f"this CPU has {unused}, and kp uses only {best}", remedy)
     elif best == "portable":
         yield Finding(
             "isa",
             "only the portable kernels run here, and they are several times slower",
-            "in a virtual machine, pass the host's CPU features through; or build with a newer compiler",
+            "in a virtual machine, pass the host's CPU features through",
         )

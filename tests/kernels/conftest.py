@@ -1,12 +1,15 @@
+import os
+
 import numpy as np
 import pytest
 
 from kp import isa
 
-MODELS = ["amx-model"] if isa.is_built("amx-model") else []  # scripts/test.sh builds it
+# amx-model is a build for these tests alone, which kp itself never chooses.
+ISAS = [os.environ["KP_TEST_ISA"]] if "KP_TEST_ISA" in os.environ else isa.available()
 
 
-@pytest.fixture(scope="session", params=[*isa.available(), *MODELS])
+@pytest.fixture(scope="session", params=ISAS)
 def core(request):
     return isa.core(request.param)
 

@@ -5,8 +5,8 @@ import pytest
 from kp import isa
 
 
-@pytest.mark.parametrize("name", ["avx512-bf16", "avx512", "avx2", "neon", "portable"])
+@pytest.mark.parametrize("name", isa.supported())
 def test_the_instruction_set_is_covered(name):
     if name not in isa.available():
-        pytest.skip(f"no kernel test runs on {name}: it is not built, or this CPU lacks it")
+        pytest.skip(f"no kernel test runs on {name}: it is not built")
     assert (os.environ.get("KP_CHECKED") == "1") == isa.core(name).IS_CHECKED

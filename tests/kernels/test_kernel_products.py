@@ -26,7 +26,7 @@ from numpy.testing import assert_array_equal
 
 from kp.ops import Only
 
-ROWS = [*range(1, 14), 97, 400]
+ROWS = [*range(1, 14), 16, 17, 21, 25, 33, 97, 400]  # around the edges of tiles and matrix units
 
 
 def check_quantised(actual, core, x, w):

@@ -43,7 +43,7 @@ KP_INLINE vf v_add_product(vf sum, vf a, vw b) {
 #define OFFSET_WORDS 1
 #define NARROW_DOT 0
 KP_INLINE vi dot_bytes(vi sum, vi w, vw x) {
-    __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
+    __asm__ volatile("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(w), "x"(x));
     return sum;
 }
 #else

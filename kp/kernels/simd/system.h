@@ -16,6 +16,12 @@
 #define prefetch_to_write(p) __builtin_prefetch(p, 1, 3)
 #define prefetch_near(p) __builtin_prefetch(p, 0, 3)
 
+/* Unrolled in every tile, this would be a third of the core's code. */
+static inline __attribute__((always_inline)) void prefetch_each(const char *p, const ssize_t *offsets, ssize_t count) {
+#pragma GCC unroll 1
+    for (ssize_t i = 0; i < count; i++) prefetch(p + offsets[i]);
+}
+
 static inline void futex_sleep(uint32_t *word, uint32_t seen, int64_t nanoseconds) {
     struct timespec timeout = {nanoseconds / 1000000000, nanoseconds % 1000000000};
     syscall(SYS_futex, word, FUTEX_WAIT, seen, &timeout, NULL, 0);
