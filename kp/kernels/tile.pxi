@@ -41,9 +41,9 @@ cdef inline isize vectors_held(isize vectors) noexcept nogil:
 
 
 cdef inline bint reads_directly(Format format, isize rows) noexcept nogil:
-    """Whether one tile takes these rows through several strips. If so it reads memory in enough streams,
-    and does best by fetching just ahead of itself."""
-    return format >= INT8 and rows <= TILE_ROWS and strips_at_once(rows) > 1
+    """Whether one tile takes these rows through enough strips to read memory in STREAMS streams.
+    If so it does best by fetching just ahead of itself."""
+    return format >= INT8 and rows <= TILE_ROWS and strips_at_once(rows) >= STREAMS
 
 
 cdef inline const char* fetch(const char* line, const Ahead* ahead) noexcept nogil:
