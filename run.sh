@@ -12,6 +12,7 @@ if [[ -n ${HOSTS:-} ]]; then
   export KP_HOSTS=$HOSTS
   [[ -n ${KP_MPIEXEC:-} ]] || command -v mpiexec >/dev/null || extra=mpi # the site's MPI comes first
 fi
+[[ ${1:-} != train ]] || extra=train
 "$root/scripts/setup.sh" $extra
 
 exec "$root/.venv/bin/kp" --from-run-sh "$@"

@@ -19,6 +19,7 @@ from kp.cli.options import DEFAULT_MODEL, expand_groups
 from kp.cli.output import note, write
 from kp.cli.plan import plan
 from kp.cli.serve import serve
+from kp.cli.train import train
 from kp.errors import KpError
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -26,6 +27,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "generate": generate,
     "chat": chat,
     "convert": convert,
+    "train": train,
     "eval": evaluate,
     "bench": bench,
     "info": info,

@@ -1,0 +1,1 @@
+"""Pre-training of a trimmed DeepSeek in emulated low precision. It needs the `train` extra."""

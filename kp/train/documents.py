@@ -1,0 +1,121 @@
+"""From Parquet, JSON Lines and text files to a stream of texts. No file is ever held whole."""
+
+import glob
+import gzip
+import json
+import os
+import random
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import pyarrow
+from pyarrow.parquet import ParquetFile
+
+from kp.checkpoint.files import refuse_lfs_pointer
+from kp.errors import KpError
+
+PIECE_CHARACTERS = 4096
+_MOST_LINE_CHARACTERS = 2**26
+_PARQUET_ROWS = 256
+_JSON_LINES = (".jsonl", ".ndjson", ".json")
+
+
+class Piece(NamedTuple):
+    """A row or a line of JSON, which is a document, or some lines of a text file, which is one too."""
+
+    text: str
+    first: bool = True
+    last: bool = True
+
+
+def find(patterns: Sequence[str]) -> list[Path]:
+    """The files of these paths, folders and patterns, in a fixed order that mixes them."""
+    files: set[Path] = set()
+    for pattern in patterns:
+        if os.path.isfile(pattern):
+            found = [pattern]
+        else:
+            wanted = os.path.join(glob.escape(pattern), "**") if os.path.isdir(pattern) else pattern
+            found = [name for name in glob.glob(wanted, recursive=True) if os.path.isfile(name)]
+        if not found:
+            raise KpError(f"no file matches {pattern}; check the path, which starts at the config's folder.")
+        files.update(Path(os.path.abspath(name)) for name in found)
+    ordered = sorted(files)
+    random.Random(0).shuffle(ordered)
+    return ordered
+
+
+def read(files: Sequence[Path], column: str) -> Iterator[Piece]:
+    for path in files:
+        name = path.name.lower()
+        try:
+            with path.open("rb") as raw:
+                refuse_lfs_pointer(path, head := raw.read(64))
+            if name.endswith(".parquet") or head.startswith(b"PAR1\x15"):
+                yield from _parquet(path, column)
+                continue
+            with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:
+                is_json = name.removesuffix(".gz").endswith(_JSON_LINES)
+                yield from _json_lines(path, file, column) if is_json else _text(path, file)
+        except UnicodeDecodeError:
+            raise KpError(f"{path} is not UTF-8 text; convert it, or leave it out of the data.") from None
+        except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
+            raise KpError(f"cannot read {path} ({error}); mend it, or leave it out of the data.") from None
+
+
+def _parquet(path: Path, column: str) -> Iterator[Piece]:
+    with ParquetFile(path, buffer_size=2**20, pre_buffer=False) as file:
+        if column not in (names := file.schema_arrow.names):
+            raise KpError(f"{path} has no column {column!r}; set data.column to one of {', '.join(names)}.")
+        batches = file.iter_batches(_PARQUET_ROWS, columns=[column], use_threads=False)
+        for row, value in enumerate((value for batch in batches for value in batch[0].to_pylist()), 1):
+            yield from _document(value, f"{path}, row {row}", column)
+
+
+def _json_lines(path: Path, file: IO[str], column: str) -> Iterator[Piece]:
+    for number, line in enumerate(iter(lambda: file.readline(_MOST_LINE_CHARACTERS), ""), 1):
+        where = f"{path}, line {number}"
+        if len(line) == _MOST_LINE_CHARACTERS:
+            raise KpError(f"{where} is over {_MOST_LINE_CHARACTERS:,} characters; split its document.")
+        if not (line := line.removeprefix("\ufeff").strip()):  # joined files have a mark at each seam
+            continue
+        try:
+            record = json.loads(line)
+        except (ValueError, RecursionError):
+            record = None
+        if not isinstance(record, dict):
+            raise KpError(
+                f'{where} is not a JSON object; write {{"{column}": "..."}} on each line, in UTF-8.'
+            )
+        if column not in record:
+            keys = ", ".join(list(record)[:20]) or "none"
+            raise KpError(
+                f"{where} has no {column!r}; add it, or set data.column to one of its keys ({keys})."
+            )
+        yield from _document(record[column], where, column)
+
+
+def _document(value: Any, where: str, column: str) -> Iterator[Piece]:
+    if not isinstance(value, str | None):
+        raise KpError(f"{where}: {column!r} is not a string; set data.column to the one that holds the text.")
+    if value:
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise KpError(f"{where} holds half of a surrogate pair; write valid Unicode there.") from None
+        yield Piece(value)
+
+
+def _text(path: Path, file: IO[str]) -> Iterator[Piece]:
+    def more() -> str:
+        return file.read(PIECE_CHARACTERS) + file.readline(PIECE_CHARACTERS)
+
+    text, first = more(), True
+    while text:
+        if "\0" in text:
+            raise KpError(f"{path} holds a NUL byte, as in UTF-16 or an archive; save it as UTF-8 text.")
+        following = more()
+        yield Piece(text, first, not following)
+        text, first = following, False
