@@ -164,6 +164,13 @@ def test_earlier_output_is_kept(config, kp, tmp_path):
     assert "a run in format 2" in kp(*words, output)
 
 
+def test_a_run_starts_from_anothers_model_with_its_draft_layer(config, kp, tmp_path):
+    words = "train", config, "--set=data.held_out_tokens=32", "--output"
+    model = kp(*words, tmp_path / "first", "--steps=1")["model"]
+    kp(*words, tmp_path / "second", "--steps=0", "--set=train.seed=1", f"--set=model.start_from={model}")
+    assert weights(tmp_path / "second") == weights(tmp_path / "first") != []
+
+
 def test_a_published_tokenizer_sets_the_vocabulary(kp, config, tmp_path):
     (tmp_path / "run.toml").write_text(CONFIG.replace("vocab_size = 300", ""))
     changes = (
