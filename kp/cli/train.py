@@ -40,9 +40,8 @@ def train(
             "or use `./run.sh train`."
         )
     settings = load(config, changes or ())
-    logging.disable(
-        logging.WARNING
-    )  # transformers imports whichever of its extras it finds, and some chatter
+    # transformers imports whichever of its extras it finds, and some chatter.
+    logging.disable(logging.WARNING)
     from kp.train import run  # takes seconds, so it follows the checks
 
     logging.disable(logging.NOTSET)
