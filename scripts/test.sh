@@ -53,7 +53,7 @@ aside types
 (($#)) || aside modelled
 
 status=0
-pytest --numprocesses 2 --dist loadgroup "$@" || status=$?
+pytest --numprocesses 2 --dist loadgroup -rfEs "$@" || status=$?
 ((status != 2)) || exit 2 # interrupted
 for name in "${!asides[@]}"; do
   wait "${asides[$name]}" || { status=1; echo "FAILED: $name"; }
