@@ -34,6 +34,8 @@ def is_built(isa: str) -> bool:
 def _fault(isa: str) -> str | None:
     """Why a build that this CPU should run is not to be used."""
     portable = import_module("kp._kernels_portable")
+    if not is_built(isa):
+        return "it is not built (name a newer compiler in CC, and build again)"
     if isa == "amx" and not portable.may_use_amx():
         return "Linux refused this process the tile registers, which takes version 5.16 or later"
     if isa != "portable":
@@ -45,22 +47,21 @@ def _fault(isa: str) -> str | None:
 
 @cache
 def available() -> list[str]:
-    """Those of them that are built, from the best one that works."""
-    isas = [isa for isa in supported() if is_built(isa)]
-    while fault := _fault(isas[0]):
+    """Those of them that are built, from the best one that works.
+
+    A better one that is not built is named here, since pip hides what the build says.
+    """
+    isas = [*supported()]
+    while isas[1:] and (fault := _fault(isas[0])):
         if not os.environ.get("KP_ISA"):  # as in workers, whose front end has said it
             logging.getLogger("kp").warning("kp: not using %s: %s.", isas[0], fault)
         del isas[0]
-    return isas
+    return [*filter(is_built, isas)]
 
 
 def chosen() -> str:
     isa = os.environ.get("KP_ISA") or available()[0]
-    if isa not in supported():
-        fault: str | None = "this CPU does not have it"
-    else:
-        fault = _fault(isa) if is_built(isa) else "it is not built"
-    if fault:
+    if fault := _fault(isa) if isa in supported() else "this CPU does not have it":
         raise KpError(f"KP_ISA is {isa!r}, but {fault}; unset it or use {', '.join(available())}.")
     return isa
 

@@ -74,7 +74,9 @@ update_packages() {
 }
 
 update_core() {
-  is_current install "$project" && is_current core "$sources$(built_modules)" && return
+  # Another CC may build what the last one left out.
+  is_current install "$project" && is_current core "$sources$(built_modules)" &&
+    { [[ -z ${CC:-} ]] || is_current compiler "$CC"; } && return
   check_toolchain $python
   begin core "compiling the core"
   if is_current install "$project"; then
@@ -83,6 +85,7 @@ update_core() {
     pip_install --no-build-isolation --no-deps --editable . # this builds in place too
   fi || fail "the core did not compile; see the message above."
   finish install "$project"
+  finish compiler "${CC:-}"
   finish core "$sources$(built_modules)"
 }
 

@@ -80,9 +80,12 @@ def test_an_impossible_choice_names_its_cause(xeon, monkeypatch, name, cause):
         isa.chosen()
 
 
-def test_a_better_set_that_is_not_built_is_a_finding(xeon, tmp_path):
-    del xeon["amx"]
+def test_a_better_set_that_is_not_built_is_a_warning_and_a_finding(xeon, tmp_path, caplog):
+    del xeon["amx"], xeon["avx2"]
     abilities = Abilities(True, True, isa.chosen(), isa.available(), ["amx"])
+    [warning] = caplog.messages
+    assert "not using amx: it is not built" in warning
+    assert isa.available() == ["avx512", "portable"]
 
     [finding] = [found for found in diagnose(Topology.read(), abilities, tmp_path) if found.name == "isa"]
 

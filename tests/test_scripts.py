@@ -86,11 +86,11 @@ class Checkout:
         words, env = [str(self.root / "run.sh"), *arguments], {"PATH": os.environ["PATH"], **variables}
         return subprocess.run(words, cwd=self.outside, env=env, capture_output=True, text=True)
 
-    def stages(self) -> list[str]:
+    def stages(self, **variables: str) -> list[str]:
         """The slow stages that the next run goes through, some of them at once."""
         log = self.root / "stages"
         log.write_text("")
-        self.run("info")
+        self.run("info", **variables)
         return sorted(log.read_text().split())
 
 
@@ -106,6 +106,8 @@ def test_run_repeats_only_the_stages_that_a_change_needs(checkout: Checkout) -> 
     assert checkout.stages() == ["build"]
     (checkout.root / "kp/_kernels_portable.so").unlink()
     assert checkout.stages() == ["build"]
+    assert checkout.stages(CC="cc -O2") == ["build"]
+    assert checkout.stages(CC="cc -O2") == checkout.stages() == []
     checkout.edit("pyproject.toml")
     assert checkout.stages() == ["install", "packages"]
     assert checkout.stages() == []
