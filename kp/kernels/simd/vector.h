@@ -28,6 +28,12 @@
 
 #include KP_ISA_HEADER
 
+#if defined __clang__ || __GNUC__ >= 9
+#define KP_CONVERT __builtin_convertvector
+#else
+#define KP_CONVERT(v, type) ({ type out = {0}; for (int i = 0; i < LANES; i++) out[i] = (v)[i]; out; })
+#endif
+
 typedef vf vf_unaligned __attribute__((aligned(1), may_alias));
 typedef float float_unaligned __attribute__((aligned(1), may_alias));
 
@@ -39,7 +45,7 @@ KP_INLINE float v_first(vf v) { return v[0]; }
 KP_INLINE uint32_t v_halves(vi v) { return (uint16_t)v[0] | (uint32_t)v[2] << 16; }
 KP_INLINE vi v_bits(vf v) { return (vi)v; }
 KP_INLINE vf v_from_bits(vi v) { return (vf)v; }
-KP_INLINE vf v_from_int(vi v) { return __builtin_convertvector(v, vf); }
+KP_INLINE vf v_from_int(vi v) { return KP_CONVERT(v, vf); }
 KP_INLINE vf v_abs(vf v) { return (vf)((vi)v & 0x7fffffff); }
 KP_INLINE vi v_shift_left(vi v, int bits) { return (vi)((vu)v << bits); }
 KP_INLINE vi v_shift_right(vi v, int bits) { return (vi)((vu)v >> bits); }
@@ -59,7 +65,7 @@ KP_INLINE void v_store_bf16(void *p, vf v) {
     typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(1), may_alias));
     vu bits = (vu)v;
     bits = (bits + 0x7fff + ((bits >> 16) & 1)) | (vu)(v != v); /* or the carry turns some NaNs into zero */
-    *(halves *)p = __builtin_convertvector(bits >> 16, halves);
+    *(halves *)p = KP_CONVERT(bits >> 16, halves);
 }
 #endif
 
