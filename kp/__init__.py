@@ -24,10 +24,12 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `kp --help` and the workers do not pay for the front end.
-    if name == "LLM":
-        from kp.llm import LLM
+if not TYPE_CHECKING:  # a checker would let any misspelt name through
 
-        return LLM
-    raise AttributeError(f"module 'kp' has no attribute {name!r}")
+    def __getattr__(name: str) -> Any:
+        # Imported on first use, so that `kp --help` and the workers do not pay for the front end.
+        if name == "LLM":
+            from kp.llm import LLM
+
+            return LLM
+        raise AttributeError(f"module 'kp' has no attribute {name!r}")
