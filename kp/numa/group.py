@@ -25,7 +25,7 @@ STALL_SECONDS = 15
 _CHECK_SECONDS = 0.25  # how often a waiting ring calls its check: NAP_NS in kernels/sync.pxi
 # Longer than the front end takes between steps, so that no thread sleeps while there is work.
 _SPIN_NS = 2_000_000
-_SHARING_SPIN_NS = 20_000  # beside another busy program, a thread that yields loses a whole time slice
+_SHARING_SPIN_NS = 2_000  # too short to yield, which beside a busy program loses a whole time slice
 
 
 class Group:
@@ -129,7 +129,8 @@ class Group:
         self._seen, self._idle_checks = seen, self._idle_checks + 1 if stuck else 0
         if self._idle_checks * _CHECK_SECONDS >= STALL_SECONDS:
             worker = stopped[0] if stopped else progress.index(min(progress))
-            state = "is stopped, and made" if stopped else "made"
+            tied = progress.count(min(progress)) > 1  # at the host's barrier, where nobody is told apart
+            state = "is stopped, and made" if stopped else "or one that it waits for " * tied + "made"
             self._fail(worker, f"{state} no progress for {STALL_SECONDS} seconds; load the model again")
 
     def _fail(self, worker: int, what: str) -> NoReturn:
