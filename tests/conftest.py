@@ -1,10 +1,12 @@
 import functools
 import os
+import random
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+import network
 import psutil
 import pytest
 
@@ -28,6 +30,28 @@ def checkpoint(tmp_path_factory):
     return functools.cache(lambda name: tiny.write(tmp_path_factory.mktemp(name), name))
 
 
+@pytest.fixture(scope="session")
+def drafting(tmp_path_factory):
+    """The same with a tokenizer, and with a draft layer if its family has them."""
+    import tiny
+
+    return functools.cache(lambda name: tiny.write_drafting(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Every request drafts a random length, whatever it may gain."""
+    draw = random.Random(0)
+
+    def choose(self, offers, batch, room):
+        return [draw.randint(0, min(len(offer.chances), 7)) for offer in offers]
+
+    monkeypatch.setattr("kp.engine.speculation.Speculation._choose", choose)
+    for threshold in ("_WORTH_A_LOOK", "_HOPELESS"):
+        monkeypatch.setattr(f"kp.engine.speculation.{threshold}", 0)
+    monkeypatch.setenv("KP_MPIEXEC", network.MPICH)
+
+
 @pytest.fixture
 def python():
     """Starts a Python that imports this checkout's kp, and ends it after the test."""
@@ -49,6 +73,17 @@ def python():
     for process in processes:
         with process:
             process.kill()
+
+
+@pytest.fixture
+def tamper(tmp_path, monkeypatch):
+    """Runs a line of Python before kp starts, in each worker or rank where a condition holds."""
+
+    def install(condition, line):
+        (tmp_path / "sitecustomize.py").write_text(f"import os, sys\nif {condition}: {line}\n")
+        monkeypatch.syspath_prepend(tmp_path)
+
+    return install
 
 
 @pytest.fixture

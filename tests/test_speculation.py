@@ -1,11 +1,9 @@
 """Drafts change no answer, and the draft layer is transformers'. Run with -s to see the errors."""
 
-import functools
 import random
 from array import array
 from dataclasses import replace
 
-import network
 import numpy as np
 import pytest
 import tiny
@@ -18,53 +16,10 @@ from kp.convert import convert
 from kp.engine.guess import Lookup
 from kp.engine.scheduler import Scheduler
 from kp.engine.sequence import Sequence
-from kp.engine.speculation import Speculation
 from kp.engine.step_cost import StepCost
 
 FEW = dict.fromkeys(range(65, 68), 12.0)  # a bias towards three letters, whose runs repeat by chance
 PROMPTS = [tiny.prompt(length) for length in (1, 60, 190)]  # answers cross pages; both forms of attention
-
-
-@pytest.fixture(scope="module")
-def drafting(tmp_path_factory):
-    """One of tiny.CONFIGS, with a tokenizer, and with a draft layer if its family has them."""
-
-    @functools.cache
-    def write(name):
-        folder, layers = tmp_path_factory.mktemp(name), tiny.CONFIGS[name]["num_hidden_layers"]
-        tiny.write(folder, name, num_hidden_layers=layers + name.startswith("deepseek"))
-        tiny.add_tokenizer(folder)
-        hidden, draw = tiny.CONFIGS[name]["hidden_size"], torch.Generator().manual_seed(1)
-        extra = {
-            norm: 1 + 0.3 * torch.randn(hidden, generator=draw)
-            for norm in ("enorm", "hnorm", "shared_head.norm")
-        }
-        extra["eh_proj"] = torch.randn(hidden, 2 * hidden, generator=draw) / hidden**0.5
-        if name.startswith("deepseek"):
-            tiny.edit_tensors(
-                folder, lambda t: t.update({f"model.layers.{layers}.{k}.weight": v for k, v in extra.items()})
-            )
-            kinds = {"layer_types": None, "mlp_layer_types": None, "indexer_types": None}
-            tiny.edit_json(
-                folder / "config.json", num_hidden_layers=layers, num_nextn_predict_layers=1, **kinds
-            )
-        return folder
-
-    return write
-
-
-@pytest.fixture
-def eager(monkeypatch):
-    """Every request drafts a random length, whatever it may gain."""
-    draw = random.Random(0)
-
-    def choose(self, offers, batch, room):
-        return [draw.randint(0, min(len(offer.chances), 7)) for offer in offers]
-
-    monkeypatch.setattr(Speculation, "_choose", choose)
-    for threshold in ("_WORTH_A_LOOK", "_HOPELESS"):
-        monkeypatch.setattr(f"kp.engine.speculation.{threshold}", 0)
-    monkeypatch.setenv("KP_MPIEXEC", network.MPICH)
 
 
 def coach(llm, truth, seen):

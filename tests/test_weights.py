@@ -13,7 +13,6 @@ from kp.cli.app import run
 from kp.convert import convert
 
 TOKENS = tiny.prompt(180)
-INT4_BOUND = 5 * tiny.INT8_BOUND  # ten times int8's noise, in a third of the products
 
 
 def formats(llm):
@@ -45,7 +44,7 @@ def test_int4_rounds_the_bulk_and_a_store_of_it_has_the_same_bits(checkpoint, tm
             f"{narrow} down",
         }
         print(f"\n{name}: {(error := median_error(llm, checkpoint(name))):.3f}")
-        assert tiny.INT8_BOUND / 5 < error < INT4_BOUND
+        assert tiny.INT8_BOUND / 5 < error < tiny.INT4_BOUND
         assert (packed.logits(TOKENS) == llm.logits(TOKENS)).all()
 
 

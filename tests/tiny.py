@@ -23,6 +23,7 @@ GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 # An int8 operand has steps of about 3 sigma / 127, so 0.7% of noise, and a product has 1%. These models
 # chain at most 25 products, whose noise adds in squares. bf16 is 4 times finer, and fp16 8 times again.
 INT8_BOUND = 0.05
+INT4_BOUND = 5 * INT8_BOUND  # ten times int8's noise, in a third of the products
 BF16_BOUND = INT8_BOUND / 4
 FP16_BOUND = BF16_BOUND / 8
 # Between indexer scores, which are near 1. transformers' angles are fp32: 6e-5 off at position 1,000.
@@ -167,6 +168,21 @@ def write(folder, name, dtype=torch.float32, max_shard_size="1GB", **changes):
         else:
             tensor.copy_(noise * (1 if "embed" in key else tensor.shape[-1] ** -0.5))
     model.to(dtype).save_pretrained(folder, max_shard_size=max_shard_size)
+    return folder
+
+
+def write_drafting(folder, name):
+    """With a tokenizer, and for DeepSeek with a draft layer: one more layer, and what joins it on."""
+    layers, hidden = CONFIGS[name]["num_hidden_layers"], CONFIGS[name]["hidden_size"]
+    add_tokenizer(write(folder, name, num_hidden_layers=layers + name.startswith("deepseek")))
+    if name.startswith("deepseek"):
+        draw, norms = torch.Generator().manual_seed(1), ("enorm", "hnorm", "shared_head.norm")
+        extra = {norm: 1 + 0.3 * torch.randn(hidden, generator=draw) for norm in norms}
+        extra["eh_proj"] = torch.randn(hidden, 2 * hidden, generator=draw) / hidden**0.5
+        named = {f"model.layers.{layers}.{key}.weight": value for key, value in extra.items()}
+        edit_tensors(folder, lambda tensors: tensors.update(named))
+        kinds = {"layer_types": None, "mlp_layer_types": None, "indexer_types": None}
+        edit_json(folder / "config.json", num_hidden_layers=layers, num_nextn_predict_layers=1, **kinds)
     return folder
 
 
