@@ -3,6 +3,7 @@
 import functools
 import json
 import os
+import re
 import shutil
 import signal
 import time
@@ -13,6 +14,7 @@ import numpy as np
 import psutil
 import pytest
 import tiny
+from served import wait_until
 
 from kp import LLM, KpError, WorkerError
 from kp.checkpoint.config import Config
@@ -138,7 +140,19 @@ def test_a_chat_returns_to_the_host_that_has_its_prefix(checkpoint):
     with LLM(checkpoint("granite"), hosts=here(3)) as llm:
         llm.generate(prompts, tiny.params(1))
         again = llm.generate([[*prompt, 1] for prompt in reversed(prompts)], tiny.params(1))
-    assert [completion.usage.cached_tokens for completion in again] == [640] * 3
+        assert [completion.usage.cached_tokens for completion in again] == [640] * 3
+
+        # So does one that was cancelled, which has ended on every host.
+        prompts = [tiny.prompt(128, seed) for seed in range(3)]
+        streams = [llm.stream(prompt, tiny.params(None)) for prompt in prompts]
+        for stream in streams:
+            next(stream)
+        for stream in streams:
+            stream.close()
+        again = llm.generate([[*prompt, 1] for prompt in reversed(prompts)], tiny.params(1))
+        assert [completion.usage.cached_tokens for completion in again] == [128] * 3
+        wait_until(lambda: not llm.stats().held_tokens)
+        assert llm.stats().generated_tokens < 2000  # less than one of them would have run to
 
 
 @pytest.mark.parametrize("busy", [False, True], ids=["idle", "busy"])
@@ -184,16 +198,9 @@ def test_one_host_never_imports_mpi(checkpoint, python):
 
 
 @pytest.fixture
-def odd_rank(tmp_path, monkeypatch):
+def odd_rank(tamper):
     """Runs a line of Python in the second rank before kp starts."""
-
-    def install(line):
-        second = "os.environ.get('PMI_RANK') == '1' and 'kp.cluster' in sys.orig_argv"
-        code = f"import os, sys\nif {second}: {line}\n"
-        (tmp_path / "sitecustomize.py").write_text(code)
-        monkeypatch.syspath_prepend(tmp_path)
-
-    return install
+    return functools.partial(tamper, "os.environ.get('PMI_RANK') == '1' and 'kp.cluster' in sys.orig_argv")
 
 
 @pytest.mark.parametrize(
@@ -223,6 +230,59 @@ def test_the_host_that_differs_is_named_before_loading(
     with pytest.raises(KpError, match=message):
         LLM(checkpoint("granite"), hosts=["localhost", "127.0.0.1"])
     assert not job()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (
+            "[os.environ.pop(key) for key in [*os.environ] if key[:4] == 'PMI_' and key != 'PMI_RANK']",
+            r"on host 127.0.0.1, MPI sees 1 rank\(s\) and not 2",
+        ),
+        (
+            "import time, kp.cluster.rank as m; m.Rank._share_of_machine = lambda *_: time.sleep(99)",
+            "MPI did not start within 2 seconds on .*127.0.0.1.*name its interface",
+        ),
+    ],
+    ids=["another library", "no message arrives"],
+)
+def test_mpi_is_tried_before_loading(checkpoint, odd_rank, monkeypatch, line, message):
+    def hurried(*arguments, join=ranks.Ranks.join):
+        monkeypatch.setattr(ranks, "START_SECONDS", 2 if "sleep" in line else 60)
+        return join(*arguments)
+
+    monkeypatch.setattr(ranks.Ranks, "join", hurried)
+    odd_rank(line)
+    with pytest.raises(WorkerError, match=message):
+        LLM(checkpoint("granite"), hosts=["localhost", "127.0.0.1"])
+    assert not job()
+
+
+def test_a_rank_that_is_bound_to_a_core_warns_and_one_that_raises_is_named(checkpoint, odd_rank, caplog):
+    odd_rank(
+        "import psutil, kp.cluster.rank as m; psutil.cpu_count = lambda logical: 64; "
+        "os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); m.Rank.step = lambda *_: 1 / 0"
+    )
+    with LLM(checkpoint("granite"), hosts=["localhost", "127.0.0.1"]) as llm:
+        assert re.search(r"on host 127\.0\.0\.1, .* one core; remove any --bind-to", caplog.text)
+        processes = job()
+        with pytest.raises(WorkerError, match=r"host 127\.0\.0\.1 failed with ZeroDivisionError"):
+            llm.logits([1])
+        assert_all_end(processes)
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="there are no cores to divide")
+def test_ranks_divide_a_machine_only_if_they_see_each_others_memory(checkpoint, odd_rank):
+    """Their names say nothing: the first pair has two, and the second has one."""
+
+    def cpus(hosts):
+        with LLM(checkpoint("granite"), hosts=hosts) as llm:
+            return [{cpu for worker in host for cpu in worker.cpus} for host in llm.describe_workers()]
+
+    first, second = cpus(["localhost", "127.0.0.1"])
+    assert not first & second
+    odd_rank("read = os.readlink; os.readlink = lambda p: read(p) * (f'/{os.getpid()}/' in str(p))")
+    assert cpus(here(2))[1] == first | second
 
 
 def test_a_slow_start_of_mpi_and_a_reply_that_waits_are_no_failures(checkpoint, odd_rank, monkeypatch):

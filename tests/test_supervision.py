@@ -162,6 +162,23 @@ def test_a_stopped_worker_is_reported(model, leftovers, pool, monkeypatch, victi
         assert not leftovers()
 
 
+@pytest.mark.parametrize(
+    ("step", "report"),
+    [
+        ("1 / 0", r"worker 1 .* died \(exit status 1\)"),
+        ("signal.pause()", "worker 0 .* or one that it waits for made no progress for 1 "),
+    ],
+)
+def test_a_worker_that_raises_or_hangs_is_reported(model, leftovers, pool, monkeypatch, tamper, step, report):
+    line = f"import signal, kp.cpu.executor as m; m.Executor.run = lambda *_: {step}"
+    tamper("'kp.engine' in sys.orig_argv and sys.orig_argv[-1].startswith('[1,')", line)
+    with LLM(model, workers=2) as llm:
+        monkeypatch.setattr(group, "STALL_SECONDS", 1 if "pause" in step else 60)
+        with pytest.raises(WorkerError, match=report):
+            pool.submit(llm.logits, [1]).result(DEADLINE_SECONDS)
+        assert not leftovers()
+
+
 def test_a_step_longer_than_the_stall_deadline_is_not_reported(pool, monkeypatch):
     with LLM(tiny.SMOL, "fp32", workers=1, threads=1, cache_tokens=512) as llm:
         monkeypatch.setattr(group, "STALL_SECONDS", 1)
@@ -180,6 +197,8 @@ def test_a_step_longer_than_the_stall_deadline_is_not_reported(pool, monkeypatch
 def test_an_idle_engine_sleeps(model, monkeypatch, threads):
     monkeypatch.delenv("KP_SHARED_CORES")
     with LLM(model, workers=2, threads=threads) as llm:
+        cpus = [cpu for seat in llm.host.group.seats for cpu in seat.cpus]
+        assert bool(llm.host.group.spin_ns) == (len({*cpus}) == threads)  # never on a core that is shared
         llm.logits([1])
         time.sleep(0.1)
         workers = [psutil.Process(pid) for pid in llm.host.group.pids]
