@@ -60,7 +60,7 @@ for way; do
     *) echo "kp: there is no way called $way; choose from wheel, source and git." >&2; exit 1 ;;
   esac
   "${PYTHON:-python3}" -m venv --clear venv
-  venv/bin/pip install --quiet "kp @ $from"
+  venv/bin/pip install --quiet "$from"
 
   # The package is kp/ with its core compiled, and without the core's sources.
   diff <(git -C clone ls-files kp | grep -v -e ^kp/kernels/ -e '\.pyx$' | LC_ALL=C sort) \

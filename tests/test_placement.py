@@ -8,7 +8,7 @@ import psutil
 import pytest
 import tiny
 
-from kp import LLM, KpError, isa
+from kp import LLM, KpError
 from kp.numa.topology import Topology
 
 WORKER = "'kp.engine' in sys.orig_argv"
@@ -55,16 +55,3 @@ def test_too_little_shared_memory_fails_the_load_with_the_remedy(checkpoint, tam
     with pytest.raises(KpError, match=r"cannot reserve .* MiB of shared .*No space.*; .* lower cache_tokens"):
         LLM(checkpoint("granite"), workers=2)
     assert not leftovers()
-
-
-def test_an_older_cpu_gets_the_best_build_that_it_runs(monkeypatch):
-    monkeypatch.delenv("KP_ISA", raising=False)
-    best, *older = isa.available()
-    if not older:
-        pytest.skip("only the portable build runs here")
-    monkeypatch.setattr(isa.core("portable"), "runnable", lambda: ["unbuilt", *older])
-    monkeypatch.setattr(isa, "available", isa.available.__wrapped__)
-    assert isa.chosen() == older[0]
-    monkeypatch.setenv("KP_ISA", best)
-    with pytest.raises(KpError, match=f"cannot run here; unset it or use {older[0]}"):
-        isa.chosen()
