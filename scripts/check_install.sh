@@ -35,6 +35,7 @@ package() { tools/bin/python -m build --outdir "dist-$1" "${@:2}" clone >build.l
 answers() { venv/bin/kp generate "$model" "$question" --temperature 0 --max-tokens 12 "$@" | grep Paris; }
 
 serves() {
+  : >server.log
   venv/bin/kp serve "$model" --port 0 2>server.log &
   until grep --quiet 'kp: ready' server.log; do kill -0 $! || { cat server.log; false; }; sleep 0.2; done
   venv/bin/python - "$(grep --only-matching 'http://[0-9.:]*' server.log)" "$question" <<'PY'
