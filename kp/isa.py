@@ -36,6 +36,8 @@ def _fault(isa: str) -> str | None:
     portable = import_module("kp._kernels_portable")
     if not is_built(isa):
         return "it is not built (name a newer compiler in CC, and build again)"
+    if core(isa).SOURCES != portable.SOURCES:  # as when another compiler built it, which this one cannot
+        return "it and the portable build are of different sources (build both again, with the same CC)"
     if isa == "amx" and not portable.may_use_amx():
         return "Linux refused this process the tile registers, which takes version 5.16 or later"
     if isa != "portable":

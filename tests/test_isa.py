@@ -35,7 +35,14 @@ def xeon(monkeypatch):
     monkeypatch.setattr(PORTABLE, "runnable", lambda names=tuple(builds): names)
     monkeypatch.setattr(PORTABLE, "may_use_amx", lambda: True)
     monkeypatch.setattr(isa, "find_spec", lambda module: module.split("_")[-1] in builds or None)
-    monkeypatch.setattr(isa, "core", lambda name: SimpleNamespace(sample_products=builds[name].tobytes))
+    monkeypatch.setattr(
+        isa,
+        "core",
+        lambda name: SimpleNamespace(
+            SOURCES=builds.get(f"{name} sources", PORTABLE.SOURCES),
+            sample_products=lambda: builds[name].tobytes(),
+        ),
+    )
     forget()
     yield builds
     forget()
@@ -58,6 +65,13 @@ def test_one_wrong_product_steps_down_with_a_warning(xeon, caplog, format, error
 
     assert (isa.chosen(), isa.available()) == ("avx512", ["avx512", "avx2", "portable"])
     assert caplog.text.count("not using amx: its products differ") == 1
+
+
+def test_a_build_left_from_older_sources_steps_down_before_it_is_run(xeon, caplog):
+    xeon["amx"], xeon["amx sources"] = None, PORTABLE.SOURCES ^ 1
+
+    assert isa.chosen() == "avx512"
+    assert "not using amx: it and the portable build are of different sources" in caplog.text
 
 
 def test_refused_tiles_step_down_before_any_is_touched(xeon, caplog, monkeypatch):
