@@ -40,10 +40,6 @@ cdef class Ring:
         publish(&self.header.read, self.count)
         return message
 
-    def ready(self):
-        """Whether a message has begun to arrive."""
-        return atomic_get(&self.header.written.value) != self.count
-
     cdef int move(self, char* outside, int64_t size, bint sending) except -1:
         cdef Signal* mine = &self.header.written if sending else &self.header.read
         cdef Signal* theirs = &self.header.read if sending else &self.header.written

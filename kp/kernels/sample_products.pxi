@@ -3,7 +3,7 @@
 # The operands have so few bits that float sums are exact, and every way of rounding activations keeps them.
 
 cdef enum:
-    SAMPLE_ROWS = 21  # a tile of one, then enough for both halves of a matrix unit
+    SAMPLE_ROWS = 23  # a tile of one, a tile of five, then enough for both halves of a matrix unit
     SAMPLE_STRIPS = 5  # the widest tile, and one left over
     SAMPLE_DEPTH = GROUP + DEPTH_UNIT
 
@@ -46,13 +46,14 @@ cdef void sample_product(Format format, char* room, float* out) noexcept nogil:
         for i in range(words):
             strips[r * words + i] = sample_weights(BF16 if i < header_words else format, next_random(&state))
     tile.strips, tile.strip_bytes, tile.depth = <char*>strips, 4 * words, SAMPLE_DEPTH
-    tile.out_stride, tile.accumulate, tile.restage = SAMPLE_STRIPS * STRIP, False, True
+    tile.out_stride, tile.accumulate, tile.restage = SAMPLE_STRIPS * STRIP, format < INT8, True
     fetch_nothing(&tile.ahead)
     while done < SAMPLE_ROWS:
-        rows = min(SAMPLE_ROWS - done, tile_rows(format)) if done else 1
+        rows = min((1 if done == 0 else 6 if done < 6 else <isize>SAMPLE_ROWS) - done, tile_rows(format))
         for r in range(rows):
             tile.x[r] = room + (done + r) * row_bytes
         tile.out = out + done * tile.out_stride
+        fill(tile.out, 0, rows * tile.out_stride, 3)
         multiply(format, &tile, rows, SAMPLE_STRIPS)
         done += rows
 
