@@ -8,11 +8,13 @@ import signal
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 import tiny
 
-from kp import LLM
+from kp import LLM, SamplingParams
 from kp.cli.app import run
+from kp.engine.speculation import Speculation
 from kp.text.tokenizer import Tokenizer
 from kp.train import folder, tensors
 from kp.train.data import draft_prompts
@@ -125,7 +127,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits_on_one_rank_or_two(c
     ],
     ids=["v3", "v32"],
 )
-def test_kp_serves_the_model_as_the_trainer_measured_it(config, kp, tmp_path, changes):
+def test_kp_serves_the_model_as_the_trainer_measured_it(config, kp, tmp_path, monkeypatch, changes):
     result = kp(
         "train", config, "--output", tmp_path, "--set=train.save_every=99", *(f"--set={c}" for c in changes)
     )
@@ -136,9 +138,15 @@ def test_kp_serves_the_model_as_the_trainer_measured_it(config, kp, tmp_path, ch
     )
     assert served["perplexity"] == pytest.approx(result["perplexity"], rel=0.01)
 
+    monkeypatch.setattr(Speculation, "_choose", lambda _, offers, *__: [1] * len(offers))  # whatever it gains
+    monkeypatch.setattr("kp.engine.speculation._WORTH_A_LOOK", 0)
     prompts = draft_prompts([], Tokenizer.load(model).encode(Path(text).read_text())[:1601])
     with LLM(model, "fp32", speculate="mtp") as llm:
+        answers = llm.generate(prompts, SamplingParams(max_tokens=3, temperature=0, ignore_eos=True))
         logits = llm.logits(prompts[0])
+    assert sum(answer.usage.drafted_tokens for answer in answers) == len(prompts)
+    accepted = np.mean([answer.usage.accepted_tokens for answer in answers])
+    assert accepted == pytest.approx(result["draft_accuracy"], abs=0.05) and accepted > 0.3
     assert tiny.row_errors(logits, tiny.oracle_logits(model, prompts[:1])[0]).max() < 1e-4
 
 

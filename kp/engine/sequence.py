@@ -212,7 +212,7 @@ def _sampling(params: SamplingParams, prompt_length: int) -> Sampling:
     return Sampling(settings, array("i", bias).tobytes(), array("f", bias.values()).tobytes())
 
 
-_GREEDY = _sampling(SamplingParams(temperature=0), 0)
+_GREEDY = _sampling(SamplingParams(temperature=0).with_defaults({}), 0)
 
 
 def _scores(results: Results, row: int, alternatives: int) -> TokenLogprob:
