@@ -11,6 +11,7 @@ from pydoc_data.topics import topics
 import numpy as np
 import pytest
 import tiny
+import torch
 
 from kp import LLM, SamplingParams
 from kp.cli.app import run
@@ -170,6 +171,25 @@ def test_earlier_output_is_kept(config, kp, tmp_path):
         assert "another `kp train` is writing" in kp(*words, output)
     tiny.edit_json(output / "run.json", kp_train=2)
     assert "a run in format 2" in kp(*words, output)
+
+
+def test_a_run_that_was_tidied_or_copied_keeps_its_log(config, kp, capfd, tmp_path):
+    words = "train", config, "--set=data.held_out_tokens=32", "--steps=1", "--output"
+    kp(*words, output := tmp_path / "run")
+    log = (output / "log.jsonl").read_text()
+    assert "in place of a link" in kp(*words, shutil.copytree(output, tmp_path / "copy"))
+    shutil.rmtree(output / "checkpoint-1")
+    assert "its checkpoint is gone" in kp(*words, output) and (output / "log.jsonl").read_text() == log
+
+    other = *words, tmp_path / "other", "--set=precision.format=hif8", "--set=train.seed=1", "--compare"
+    assert "is not a training run" in kp(*other, tmp_path)
+    assert run([*map(str, other), str(output)]) == 0
+    assert f"{output} differs in precision.format, train.seed\n" in capfd.readouterr().err
+
+
+def test_a_step_without_memory_says_what_to_lower(config, kp, tmp_path, monkeypatch):
+    monkeypatch.setattr("kp.train.trainer.Trainer.step", lambda *_: torch.empty(2**60))
+    assert "memory ran out" in kp("train", config, "--output", tmp_path)
 
 
 def test_a_run_starts_from_anothers_model_with_its_draft_layer(config, kp, tmp_path):

@@ -13,7 +13,8 @@ from pyarrow import parquet
 from kp import KpError
 from kp.train import documents
 from kp.train.data import Corpus, Stream, held_out_windows
-from kp.train.settings import Data, load
+from kp.train.folder import RunFolder
+from kp.train.settings import Data, Precision, load
 
 TEXTS = [f"Document {i}: café\u2028{'word ' * i}\nend" for i in range(40)]
 LINES = "".join(
@@ -66,6 +67,15 @@ def test_paths_start_beside_the_config_and_changes_win(tmp_path):
     assert (settings.train.learning_rate, settings.precision.format) == (3e-4, "hif8")
 
 
+def test_one_config_serves_every_format(tmp_path):
+    path = tmp_path / "run.toml"
+    path.write_text("[data]\nfiles = 'a'\n[precision]\nformat = 'hif8'\nscaling = 'current'")
+    assert load(path, ["precision.format=bf16"]).precision == Precision()
+    assert load(path, ["precision.format=hif8"]).precision.scaling == "current"
+    with pytest.raises(KpError, match="is for mxfp8"):
+        load(path, ["precision.scale_rule=floor", "precision.format=bf16"])
+
+
 def test_every_kind_of_file_gives_the_same_documents(tmp_path):
     table = pyarrow.table({"title": range(42), "text": [None, "", *TEXTS]})
     parquet.write_table(table, tmp_path / "train-00000.parquet", row_group_size=7, compression="zstd")
@@ -82,6 +92,31 @@ def test_a_text_file_is_one_document_in_bounded_pieces(tmp_path):
     assert "".join(piece.text for piece in pieces) == text and first.text.endswith("\n")
     assert max(len(piece.text) for piece in pieces) <= 2 * documents.PIECE_CHARACTERS
     assert first.first and last.last and not any(piece.first or piece.last for piece in middle)
+
+
+def test_a_huge_document_is_cut_like_a_text_file(tmp_path):
+    (tmp_path / "a.txt").write_text(text := "word " * 60_000)
+    (tmp_path / "a.jsonl").write_text(json.dumps({"text": text}))
+    plain, record = ([*documents.read([tmp_path / name], "text")] for name in ("a.txt", "a.jsonl"))
+    assert record == plain and len(plain) > 30
+
+
+def test_a_runs_files_are_data_only_by_name(tmp_path):
+    (tmp_path / "a.txt").write_text("mine")
+    with RunFolder(run := tmp_path / "runs/one").claim({}):
+        (run / "held-out.txt").write_text("held")
+        (run / "tokenizer").mkdir()
+        (run / "tokenizer/merges.txt").write_text("a b")
+    assert texts(tmp_path) == texts(tmp_path / "**/*.txt") == ["mine"]
+    assert texts(run / "held-out.txt") == ["held"]
+
+
+@pytest.mark.parametrize("names", ["ab", "ba"])
+def test_a_file_of_the_wrong_kind_is_refused_at_the_start(tmp_path, names):
+    (tmp_path / names[0]).write_text("A line.\n" * 20_000)
+    (tmp_path / names[1]).write_bytes(b"\x89PNG")
+    with pytest.raises(KpError, match="not UTF-8"):
+        Corpus(Data((str(tmp_path),), held_out_tokens=10))
 
 
 @pytest.mark.parametrize(
@@ -119,13 +154,18 @@ def test_held_out_text_is_never_trained_on(corpus, tmp_path):
     (tmp_path / "b.txt").write_text("apart")
     named = Corpus(Data((str(tmp_path),), (str(tmp_path / "b.txt"),)))
     assert named.held_out == "apart\n" and [piece.text for piece in named.pieces()] == TEXTS
+    with pytest.raises(KpError, match="takes every file"):
+        Corpus(Data((str(tmp_path),), (str(tmp_path),)))
 
 
 def test_a_pass_predicts_every_token_in_shuffled_windows(corpus):
     ids = [token for piece in corpus.pieces() for token in (256, *piece.text.encode(), 257)]
     expected = [(ids + ids)[at : at + 51] for at in range(0, len(ids), 50)]
     stream = Stream(corpus, Bytes(), 257, 50, 10**6, seed=0)
-    first, second = (stream.take(len(expected)).tolist() for _ in range(2))
+    first = stream.take(len(expected)).tolist()
+    assert not stream.started_over
+    second = stream.take(len(expected)).tolist()
+    assert stream.started_over
     assert sorted(first) == sorted(second) == sorted(expected) and expected != first != second
 
 

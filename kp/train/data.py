@@ -29,9 +29,13 @@ class Corpus:
         if data.held_out:
             apart = documents.find(data.held_out)
             self.files = [path for path in self.files if path not in apart]
+            if not self.files:
+                raise KpError("data.held_out takes every file of data.files; remove it, or give other files.")
             pieces = documents.read(apart, data.column)
         else:
             pieces = islice(documents.read(self.files, data.column), 0, None, _HOLD_EVERY)
+        for path in self.files:  # one of the wrong kind is refused now, and not hours into the run
+            next(documents.read([path], data.column), None)
         # So that one long document is not all of the held-out text.
         most = data.held_out_tokens * _CHARACTERS_PER_TOKEN if data.held_out else 2 * PIECE_CHARACTERS
         texts = (piece.text[:most] + "\n" * piece.last for piece in pieces)
@@ -41,7 +45,7 @@ class Corpus:
         if not held or next(self.pieces(), None) is None:
             raise KpError(
                 "the data is too short both to train on and to hold a part out; give two documents or more, "
-                f"or a text of over {2 * PIECE_CHARACTERS:,} characters."
+                f"or a text file of over {2 * PIECE_CHARACTERS:,} characters."
             )
 
     def pieces(self) -> Iterator[Piece]:
@@ -90,6 +94,7 @@ class Stream:
         self, corpus: Corpus, tokenizer: Tokenizer, end: int, length: int, block_tokens: int, seed: int
     ) -> None:
         self.cursor = Cursor()  # a resumed run sets it before the first `take`
+        self.started_over = False
         self._corpus, self._tokenizer, self._end = corpus, tokenizer, end
         self._length, self._block_tokens, self._seed = length, block_tokens, seed
         self._windows = self._shuffled()
@@ -107,9 +112,7 @@ class Stream:
                     "the data has changed since the checkpoint; restore it, or give a new --output."
                 )
             windows = -(-len(ids) // self._length)
-            tokens = np.resize(
-                ids, windows * self._length + 1
-            )  # the last one is filled from the block's start
+            tokens = np.resize(ids, windows * self._length + 1)  # the block's start fills the last one
             for index in np.random.default_rng([self._seed, block]).permutation(windows)[taken:]:
                 self.cursor.taken += 1
                 yield tokens[index * self._length :][: self._length + 1]
@@ -124,4 +127,4 @@ class Stream:
                     start, ids = stop, array("i")
             if ids:
                 yield start, ids
-            start = 0
+            start, self.started_over = 0, True

@@ -2,11 +2,13 @@
 
 import glob
 import gzip
+import io
 import json
 import os
 import random
 import zlib
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -15,15 +17,17 @@ from pyarrow.parquet import ParquetFile
 
 from kp.checkpoint.files import refuse_lfs_pointer
 from kp.errors import KpError
+from kp.train.folder import is_run
 
 PIECE_CHARACTERS = 4096
+_MOST_WHOLE_CHARACTERS = 2**18  # a tokenizer needs some 200 bytes for each, so a longer document is cut
 _MOST_LINE_CHARACTERS = 2**26
 _PARQUET_ROWS = 256
 _JSON_LINES = (".jsonl", ".ndjson", ".json")
 
 
 class Piece(NamedTuple):
-    """A row or a line of JSON, which is a document, or some lines of a text file, which is one too."""
+    """A document, such as a row or a line of JSON; or some lines of a text file or of a long document."""
 
     text: str
     first: bool = True
@@ -33,15 +37,22 @@ class Piece(NamedTuple):
 def find(patterns: Sequence[str]) -> list[Path]:
     """The files of these paths, folders and patterns, in a fixed order that mixes them."""
     files: set[Path] = set()
+
+    @cache
+    def in_run(folder: Path) -> bool:
+        """A run's files are not data. Its held-out text, least of all."""
+        return folder != folder.parent and (is_run(folder) or in_run(folder.parent))
+
     for pattern in patterns:
         if os.path.isfile(pattern):
-            found = [pattern]
+            found = [Path(os.path.abspath(pattern))]
         else:
             wanted = os.path.join(glob.escape(pattern), "**") if os.path.isdir(pattern) else pattern
-            found = [name for name in glob.glob(wanted, recursive=True) if os.path.isfile(name)]
+            paths = (Path(os.path.abspath(name)) for name in glob.glob(wanted, recursive=True))
+            found = [path for path in paths if path.is_file() and not in_run(path.parent)]
         if not found:
-            raise KpError(f"no file matches {pattern}; check the path, which starts at the config's folder.")
-        files.update(Path(os.path.abspath(name)) for name in found)
+            raise KpError(f"no file matches {pattern}; check it. A config's paths start at its folder.")
+        files.update(found)
     ordered = sorted(files)
     random.Random(0).shuffle(ordered)
     return ordered
@@ -105,17 +116,22 @@ def _document(value: Any, where: str, column: str) -> Iterator[Piece]:
             value.encode()
         except UnicodeEncodeError:
             raise KpError(f"{where} holds half of a surrogate pair; write valid Unicode there.") from None
-        yield Piece(value)
+        yield from _pieces(io.StringIO(value)) if len(value) > _MOST_WHOLE_CHARACTERS else [Piece(value)]
 
 
 def _text(path: Path, file: IO[str]) -> Iterator[Piece]:
+    for piece in _pieces(file):
+        if "\0" in piece.text:
+            raise KpError(f"{path} holds a NUL byte, as in UTF-16 or an archive; save it as UTF-8 text.")
+        yield piece
+
+
+def _pieces(file: IO[str]) -> Iterator[Piece]:
     def more() -> str:
         return file.read(PIECE_CHARACTERS) + file.readline(PIECE_CHARACTERS)
 
     text, first = more(), True
     while text:
-        if "\0" in text:
-            raise KpError(f"{path} holds a NUL byte, as in UTF-16 or an archive; save it as UTF-8 text.")
         following = more()
         yield Piece(text, first, not following)
         text, first = following, False

@@ -38,8 +38,8 @@ class RunFolder:
     def model_at(self, step: int) -> Path:
         return self.path / f"model-{step}"
 
-    def saved_steps(self) -> list[int]:
-        numbers = (path.name.removeprefix("checkpoint-") for path in self.path.glob("checkpoint-*"))
+    def saved_steps(self, kind: str = "checkpoint") -> list[int]:
+        numbers = (path.name.removeprefix(f"{kind}-") for path in self.path.glob(f"{kind}-*"))
         return sorted(int(number) for number in numbers if number.isdecimal())
 
     @contextmanager
@@ -62,37 +62,32 @@ class RunFolder:
 
     def _begin(self, settings: dict[str, Any]) -> None:
         held = set(os.listdir(self.path)) - {"lost+found", _RUN + PARTIAL}
-        if held and (_RUN not in held or "kp_train" not in read_json(self.path / _RUN)):
+        if held and not is_run(self.path):
             raise KpError(
                 f"{self.path} already holds files, such as {min(held)}, and is not a training run; "
                 "give --output a new or empty folder."
             )
         if held:
-            begun = read_json(self.path / _RUN)
-            if begun["kp_train"] != VERSION:
+            begun = read_settings(self.path)
+            if not (changed := differences(settings, begun)):
+                return self._check_resumable()
+            if self.saved_steps() or self.saved_steps("model"):
                 raise KpError(
-                    f"{self.path} is a run in format {begun['kp_train']}, and this kp reads {VERSION}; "
-                    "resume it with the kp that began it, or give a new --output."
+                    f"{self.path} was begun with {changed[0]} = {begun.get(changed[0])!r}, not "
+                    f"{settings.get(changed[0])!r}; restore that to resume, or give a new --output."
                 )
-            key = next(
-                (
-                    key
-                    for key in settings | begun["settings"]
-                    if settings.get(key) != begun["settings"].get(key)
-                ),
-                None,
-            )
-            if key is None:
-                return
-            if self.saved_steps() or self.model.exists():
-                raise KpError(
-                    f"{self.path} was begun with {key} = {begun['settings'].get(key)!r}, not "
-                    f"{settings.get(key)!r}; restore that to resume, or give a new --output."
-                )
-            shutil.rmtree(
-                self.tokenizer, ignore_errors=True
-            )  # that run saved nothing, so this one replaces it
+            # That run saved nothing, so this one replaces it.
+            shutil.rmtree(self.tokenizer, ignore_errors=True)
         save_file(self.path / _RUN, document({"kp_train": VERSION, "settings": settings}))
+
+    def _check_resumable(self) -> None:
+        if (exported := max(self.saved_steps("model"), default=0)) > max(self.saved_steps(), default=0):
+            raise KpError(
+                f"{self.path} reached step {exported:,}, and its checkpoint is gone; "
+                "restore it, or give a new --output. --compare can still draw this run."
+            )
+        if self.model.is_dir() and not self.model.is_symlink():  # as `scp -r` leaves it
+            raise KpError(f"{self.model} is a folder in place of a link; move it away, and run again.")
 
     def rewind(self, step: int) -> list[Record]:
         """Cut the log after this step, and return it."""
@@ -119,11 +114,33 @@ class RunFolder:
         link.replace(self.model)
 
 
+def is_run(folder: Path) -> bool:
+    try:
+        return "kp_train" in read_json(folder / _RUN)
+    except KpError:
+        return False
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    """Those that a run was begun with."""
+    if not is_run(folder):
+        raise KpError(f"{folder} is not a training run; give the output folder of `kp train`.")
+    begun = read_json(folder / _RUN)
+    if begun["kp_train"] != VERSION:
+        raise KpError(
+            f"{folder} is a run in format {begun['kp_train']}, and this kp reads {VERSION}; "
+            "use the kp that began it, or another folder."
+        )
+    return dict(begun["settings"])
+
+
+def differences(ours: dict[str, Any], theirs: dict[str, Any]) -> list[str]:
+    return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]
+
+
 def read_log(folder: Path) -> list[Record]:
     """Without a last line that is still being written."""
     path = folder / _LOG
-    if not path.exists():
-        raise KpError(f"{folder} has no {_LOG}; give the output folder of a `kp train` run.")
     try:
         return [json.loads(line) for line in read_text(path).split("\n")[:-1]]
     except json.JSONDecodeError:

@@ -150,9 +150,8 @@ class Model(nn.Module):
     def _score(self, states: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         def head(rows: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
             logits = self.lm_head(rows)
-            return cross_entropy(
-                logits, wanted, reduction="none"
-            ), wanted if self.training else logits.argmax(-1)
+            guesses = wanted if self.training else logits.argmax(-1)
+            return cross_entropy(logits, wanted, reduction="none"), guesses
 
         chunks = zip(states.flatten(0, 1).split(HEAD_ROWS), targets.flatten().split(HEAD_ROWS), strict=True)
         losses, guesses = zip(

@@ -25,9 +25,7 @@ class Linear(nn.Module):
         super().__init__()
         self.weight, self.precision = weight, precision
         self.delayed = precision.format == "hif8" and precision.scaling == "delayed"
-        self.by_axis = (
-            precision.format == "mxfp8"
-        )  # otherwise one rounding serves both of a tensor's products
+        self.by_axis = precision.format == "mxfp8"  # or else one rounding serves a tensor's two products
 
     def forward(self, x: Tensor) -> Tensor:
         return _Product.apply(x.flatten(0, -2), self.weight, self).unflatten(0, x.shape[:-1])

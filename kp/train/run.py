@@ -3,8 +3,8 @@
 import hashlib
 import math
 import time
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -18,7 +18,16 @@ from kp.errors import KpError
 from kp.text.tokenizer import Tokenizer
 from kp.train import plot, tensors, vocabulary
 from kp.train.data import Corpus, Cursor, Stream, draft_prompts, held_out_windows
-from kp.train.folder import STATE, Record, RunFolder, new_folder, read_log, save_file
+from kp.train.folder import (
+    STATE,
+    Record,
+    RunFolder,
+    differences,
+    new_folder,
+    read_log,
+    read_settings,
+    save_file,
+)
 from kp.train.origin import Origin
 from kp.train.ranks import Ranks, join
 from kp.train.settings import Settings
@@ -40,14 +49,31 @@ def train(
     note: Callable[[str], None] = lambda line: None,
 ) -> dict[str, Any] | None:
     """Train up to step `steps`, and plot the runs in `compare` too. Only the first rank has a result."""
+    begun = {path: read_settings(path) for path in compare}
     others = [(path.resolve().name, read_log(path)) for path in compare]
-    with join() as ranks, ExitStack() as stack:
+    with join() as ranks, _memory_errors(), ExitStack() as stack:
         run = _Run(settings, RunFolder(output), ranks, stack, note if ranks.index == 0 else lambda line: None)
+        for path, theirs in begun.items():  # a gap between two curves has every one of these for a cause
+            changed = differences(read_settings(output), theirs)
+            run.note(f"{path} differs in {', '.join(changed) or 'no setting'}")
         run.advance(settings.train.steps if steps is None else steps)
         result = run.finish()
         if ranks.index == 0:
             save_file(run.folder.plot, plot.draw([*others, (output.resolve().name, run.records)]))
     return result if ranks.index == 0 else None
+
+
+@contextmanager
+def _memory_errors() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # on a CPU, torch has no class of its own for it
+        if "allocate" not in str(error):
+            raise
+        raise KpError(
+            "memory ran out; set train.activation_checkpointing = true, "
+            "or lower train.micro_batch or train.sequence_length."
+        ) from None
 
 
 class _Run:
@@ -125,7 +151,7 @@ class _Run:
         return self.ranks.first(lambda: folder.rewind(step))
 
     def advance(self, last: int) -> None:
-        train, folder, due = self.settings.train, self.folder, 0.0
+        train, folder, due, repeating = self.settings.train, self.folder, 0.0, False
         if last < len(self.records):
             raise KpError(
                 f"{folder.path} is already at step {len(self.records):,}; "
@@ -133,6 +159,8 @@ class _Run:
             )
         for step in range(len(self.records) + 1, last + 1):
             windows, started = self.stream.take(train.batch), time.monotonic()
+            if not repeating and (repeating := self.stream.started_over):
+                self.note(f"the data has run out, and step {step:,} reads it again")
             record: Record = {"step": step, **self.trainer.step(step, windows)}
             record["seconds"] = time.monotonic() - started
             if measured := step % train.eval_every == 0 or step == last:
@@ -189,7 +217,7 @@ class _Run:
 
 
 def _identity(settings: Settings, origin: Origin, corpus: Corpus) -> dict[str, Any]:
-    """What must stay the same for a run to resume. The stream checks the rest of the data."""
+    """What must stay the same for a run to resume. The stream checks the block that it stopped in."""
     sections = {name: asdict(getattr(settings, name)) for name in ("precision", "train", "data")}
     sections["model"] = {"start_from": settings.model.start_from} | origin.config
     flat = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}

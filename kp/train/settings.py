@@ -25,7 +25,7 @@ class Model:
 
     start_from: str = ""
     model_type: Literal["deepseek_v3", "deepseek_v32"] = "deepseek_v3"
-    vocab_size: int = _key(2048, 257)
+    vocab_size: int = _key(2048, 257, 2**20)
     hidden_size: int = _key(256, 1)
     num_hidden_layers: int = _key(2, 1, 1024)
     first_k_dense_replace: int = 1
@@ -133,10 +133,16 @@ def load(path: Path, changes: Sequence[str] = ()) -> Settings:
             put(section, key, value, str(path), path.parent)
         if not isinstance(table, dict):
             put("", section, table, str(path), path.parent)
+    written = values["precision"].keys() & _FORMAT_OF
     for change in changes:
         name, _, text = change.partition("=")
         section, _, key = name.strip().rpartition(".")
         put(section, key, _value(text), "--set", Path())
+        if key == "format":  # --set cannot remove the file's keys for another format, so they lapse
+            chosen = values["precision"]["format"]
+            values["precision"] = {
+                k: v for k, v in values["precision"].items() if k not in written or _FORMAT_OF[k] == chosen
+            }
 
     sections = {section: kind(**values[section]) for section, kind in _SECTIONS.items()}
     settings = Settings(**sections, source=path, given=frozenset(values["model"]))
