@@ -276,6 +276,17 @@ def test_hub_fetches_a_tiktoken_vocabulary_and_other_tools_files_only_if_asked(h
     assert locate("me/model", weights=True) == hub.snapshot
 
 
+def test_hub_fetches_only_the_files_of_wanted_tensors(hub):
+    homes = json.loads((hub.remote / "model.safetensors.index.json").read_text())["weight_map"]
+    hub.free_bytes = 3 << 29  # room for one file of the two
+
+    folder = locate("me/model", weights=lambda name: name == "b")
+
+    assert [path.name for path in folder.glob("*.safetensors")] == [homes["b"]]
+    hub.error = AssertionError("it is cached")
+    assert locate("me/model", weights=lambda name: name == "b") == folder
+
+
 def test_hub_fetches_a_packed_store(hub):
     shutil.rmtree(hub.remote)
     shutil.copytree(Path(__file__).parent / "data/store-v1", hub.remote)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -39,9 +39,10 @@ OTHER_FILES = (
     "LICENSE*",
     "NOTICE*",
 )
+Wanted = bool | Callable[[str], bool]  # all the weights or none, or the files that hold tensors of such names
 
 
-def locate(model: str | os.PathLike[str], weights: bool = False, others: bool = False) -> Path:
+def locate(model: str | os.PathLike[str], weights: Wanted = False, others: bool = False) -> Path:
     """The folder of a model. A hub name is fetched: OWN_FILES, and its weights and OTHER_FILES if asked."""
     name = os.fspath(model) if isinstance(model, str | os.PathLike) else None
     if not name:
@@ -64,7 +65,12 @@ def matching(names: Collection[str], patterns: Collection[str]) -> list[str]:
     return sorted(name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns))
 
 
-def _cached(name: str, patterns: list[str], weights: bool) -> Path | None:
+def shards_of(folder: Path, listing: Collection[str], weights: Wanted) -> list[str]:
+    shards, homes = weight_files(folder, listing)
+    return sorted({homes[name] for name in filter(weights, homes)}) if homes and callable(weights) else shards
+
+
+def _cached(name: str, patterns: list[str], weights: Wanted) -> Path | None:
     """The cached snapshot, if it is complete.
 
     Reads the cache directly, since importing the hub's client takes longer than loading a small model.
@@ -87,7 +93,7 @@ def _cached(name: str, patterns: list[str], weights: bool) -> Path | None:
         return None
     if recorded and not weights:
         return folder
-    shards, _ = weight_files(folder, listing)
+    shards = shards_of(folder, listing, weights)
     return folder if shards and all((folder / shard).exists() for shard in shards) else None
 
 
@@ -95,7 +101,7 @@ def _top_level(files: Collection[str]) -> set[str]:
     return {file for file in files if "/" not in file}
 
 
-def _fetch(name: str, patterns: list[str], weights: bool) -> Path:
+def _fetch(name: str, patterns: list[str], weights: Wanted) -> Path:
     """Download what the cache lacks. Files that an interrupted run finished are kept."""
     from huggingface_hub import RepoFile, errors, list_repo_tree, snapshot_download
 
@@ -106,7 +112,7 @@ def _fetch(name: str, patterns: list[str], weights: bool) -> Path:
         if weights:
             entries = list_repo_tree(name, revision=folder.name, recursive=True)
             sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-            shards, _ = weight_files(folder, _top_level(sizes))
+            shards = shards_of(folder, _top_level(sizes), weights)
             if not shards:
                 raise missing_weights(name, sizes)
             needed = sum(sizes.get(shard, 0) for shard in shards if not (folder / shard).exists())

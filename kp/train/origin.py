@@ -14,9 +14,9 @@ from torch import Tensor
 
 from kp import models
 from kp.checkpoint.config import Config
-from kp.checkpoint.files import INDEX, weight_files
+from kp.checkpoint.files import INDEX
 from kp.checkpoint.formats import refuse_download
-from kp.checkpoint.hub import locate
+from kp.checkpoint.hub import locate, shards_of
 from kp.checkpoint.store import read_manifest
 from kp.checkpoint.tensors import Checkpoint
 from kp.errors import KpError
@@ -93,19 +93,15 @@ class Origin:
         """The files that hold these tensors. Of a model on the hub, no others are downloaded."""
         if not self._name:
             return []
-        folder = locate(self._name)
-        if not (folder / INDEX).exists():
-            return Checkpoint(locate(self._name, weights=True)).paths
-        wanted = {_stem(self._source_name(name)) for name in names}
-        homes = weight_files(folder, [INDEX])[1]
-        files = sorted({file for entry, file in homes.items() if _stem(entry) in wanted})
-        if not Path(self._name).is_dir() and not all((folder / file).exists() for file in files):
-            from huggingface_hub import snapshot_download
+        stems = {_stem(self._source_name(name)) for name in names}
 
-            try:
-                snapshot_download(self._name, revision=folder.name, allow_patterns=files)
-            except Exception as error:  # the HTTP client, the Xet client and the disk share no base class
-                raise KpError(f"downloading {self._name} failed ({error}); run again to resume.") from error
+        def wanted(name: str) -> bool:
+            return _stem(name) in stems
+
+        folder = locate(self._name, weights=wanted)
+        if not (folder / INDEX).exists():
+            return Checkpoint(folder).paths
+        files = shards_of(folder, [INDEX], wanted)
         if absent := next((file for file in files if not (folder / file).exists()), None):
             raise KpError(f"{folder} has no {absent}, which holds a layer that is kept; download it.")
         return [folder / file for file in files]
