@@ -65,7 +65,8 @@ TESTED = ["cortex-a72", "neoverse-n1", "i8mm", "sve256", "a64fx", "sme128", "sme
 KERNEL_TESTS = "-P", "-m", "pytest", "--quiet", "-pno:cacheprovider", TESTS / "kernels"
 BOUNDS = {"int8": tiny.INT8_BOUND, "bf16": tiny.BF16_BOUND, "fp32": FP32_BOUND}
 if COMPILER:
-    CHOOSING, MODELLED = [*CPUS], [*TESTED, "haswell", "nehalem"]
+    # With pages of 64 KiB, qemu 7's a64fx crashes as it imports ml_dtypes. Another CPU has its path.
+    CHOOSING, MODELLED = [*CPUS], [*(cpu.replace("a64fx", "sve512") for cpu in TESTED), "haswell", "nehalem"]
     KERNELS = {"products": "products or narrow or sums", "attention": "attention or indexer"}
     KERNELS["others"] = f"not ({' or '.join(KERNELS.values())})"
 else:
