@@ -148,6 +148,22 @@ def test_run_needs_no_command_model_or_prompt(monkeypatch: pytest.MonkeyPatch) -
 
 
 @pytest.mark.parametrize(
+    ("words", "shown"), [([], True), (["--seed", "1"], True), (["Why?"], False), (["--input", "none"], False)]
+)
+def test_run_shows_the_prompt_that_it_supplies(
+    words: list[str],
+    shown: bool,
+    tmp_path: Path,
+    monkeypatch: pytest.MonkeyPatch,
+    capfd: pytest.CaptureFixture[str],
+) -> None:
+    monkeypatch.setenv("KP_PROMPT", "Well?")
+    monkeypatch.setenv("MODEL_PATH", str(tmp_path))
+    assert app.run(["--from-run-sh", *words]) == 1
+    assert capfd.readouterr().err.startswith("> Well?\n") == shown
+
+
+@pytest.mark.parametrize(
     ("variables", "cause"),
     [({"PYTHON": "no-python"}, "Python 3.11"), ({"PYTHON": sys.executable, "CC": "no-cc"}, "compiler no-cc")],
 )

@@ -66,9 +66,7 @@ def _with_command(arguments: list[str]) -> list[str]:
     """What run.sh is given needs neither a command, nor a model, nor a prompt."""
     if arguments and arguments[0] in (*COMMANDS, "-h", "--help", "--version"):
         return arguments
-    question = os.environ["KP_PROMPT"] = os.environ.get("KP_PROMPT") or _QUESTION
-    if not arguments:
-        note(f"> {question}")
+    os.environ["KP_PROMPT"] = os.environ.get("KP_PROMPT") or _QUESTION
     return ["generate", os.environ.get("MODEL_PATH") or DEFAULT_MODEL, *arguments]
 
 

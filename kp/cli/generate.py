@@ -56,8 +56,9 @@ def generate(
     params = sampling.params(logprobs=logprobs)
     if raw and system is not None:
         raise KpError("--system needs the chat template, which --raw leaves out; drop one of them.")
+    given = prompt not in (None, os.environ.get("KP_PROMPT"))  # which run.sh sets for want of a prompt
     if files.source:
-        if prompt not in (None, os.environ.get("KP_PROMPT")):  # which run.sh sets for want of a prompt
+        if given:
             raise KpError("there is both a PROMPT and --input; drop one of them.")
         system = system and checked(system, "system message")
         return _answer_file(model, files, Settings(model.model, model.weights, raw, system, params))
@@ -65,7 +66,9 @@ def generate(
         raise KpError("--output, --format and --mix-settings are for a file of prompts; add --input FILE.")
     if logprobs is not None and not as_json:
         raise KpError("--logprobs shows only in JSON; add --json.")
-    if prompt is None and sys.stdin and not sys.stdin.isatty():
+    if prompt and not given:
+        note(f"> {prompt}")
+    elif prompt is None and sys.stdin and not sys.stdin.isatty():
         prompt = open_stdin().read().removesuffix("\n")
     if not prompt or not (raw or prompt.strip()):
         raise KpError("the prompt is empty; give one after MODEL, or pipe it in.")
