@@ -163,7 +163,7 @@ def _write(report: dict[str, Any], topology: "Topology", limits: "Limits") -> No
     else:
         remedy = "Add memory, nodes or hosts, or choose smaller --weights"
         if report["room_tokens"]:
-            remedy = "The weights do, so lower --cache-tokens and --max-context"
+            remedy = "The weights alone fit, so lower --cache-tokens and --max-context"
         write(f"It does not fit: a worker lacks {short}. {remedy}.")
     write("Cache: {cache_tokens:,} tokens, with room for {room_tokens:,}".format_map(report))
     if (needed := -(-report["batch"] // hosts) * report["context"]) > report["cache_tokens"]:
