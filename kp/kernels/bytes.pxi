@@ -53,14 +53,15 @@ cdef inline void byte_tile(Tile* tile, const char* w, float* out, isize rows, is
     cdef vw x
     cdef const float* weights = <const float*>tile.x[0]
     cdef const char* line = tile.ahead.next
-    cdef isize r, v, i, first, held = vectors_held(vectors), stride = tile.strip_bytes
+    cdef isize r, v, i, piece, first, held = vectors_held(vectors), stride = tile.strip_bytes
     for r in range(rows):
         for v in range(vectors):
             sums[r][v] = v_load(out + r * tile.out_stride + v * LANES) if tile.accumulate else v_splat(0)
     for _ in range(tile.depth // BYTE_TURN):
         line = fetch(line, &tile.ahead)
         for i in range(BYTE_TURN):
-            for first from 0 <= first < vectors by held:
+            for piece in range(vectors // held):
+                first = piece * held
                 for v in range(held):
                     values[v] = v_widen(INT8, w + (first + v) * LANES)
                 for r in range(rows):

@@ -77,7 +77,7 @@ cdef inline void integer_tile(
     cdef const char* words
     cdef vi table = dot_weights(nibble_bytes(format))
     w += header_bytes(format, tile.depth)
-    cdef isize r, v, k, run, word, group = 0, span = span_of(format), per_line = 2 if in_nibbles(format) else 1
+    cdef isize piece, r, v, k, run, word, group = 0, span = span_of(format), per_line = 2 if in_nibbles(format) else 1
     cdef isize first, held = vectors_held(vectors), stride = tile.strip_bytes
     for r in range(rows):
         row[r] = tile.x[r]
@@ -96,14 +96,15 @@ cdef inline void integer_tile(
                 if reads_directly(format, rows) and word % per_line == 0:
                     for v in range(vectors // STRIP_VECTORS):
                         prefetch_near(w + word // per_line * 64 + v * stride + NEAR_BYTES)
-                for first from 0 <= first < vectors by held:
+                for piece in range(vectors // held):  # gcc unrolls a loop with a step too late, and spills
+                    first = piece * held
                     for v in range(held):
                         words = lane_group(w + word // per_line * 64, stride, first + v)
                         weights[v] = look_up(table, words, word % 2) if in_nibbles(format) else dot_weights(words)
                     for r in range(rows):
                         x = v_word(row[r] + group + run * RUN + word * 4)
-                        for v from 0 <= v < held by STRIP_VECTORS:
-                            dot_strip(&part[r][first + v], &weights[v], x)
+                        for v in range(held // STRIP_VECTORS):
+                            dot_strip(&part[r][first + v * STRIP_VECTORS], &weights[v * STRIP_VECTORS], x)
             for r in range(rows):
                 for v in range(vectors):
                     total[r][v] = dot_close(total[r][v], part[r][v], row[r] + group + span + 4, run)
@@ -171,7 +172,7 @@ cdef inline void float_tile(
     cdef vw x
     cdef const char* row[TILE_ROWS]
     cdef const char* line = tile.ahead.next
-    cdef isize r, v, pair, member, members = 1 if operand_format(format) == BF16 else 2
+    cdef isize piece, r, v, pair, member, members = 1 if operand_format(format) == BF16 else 2
     cdef isize first, held = vectors_held(vectors), stride = tile.strip_bytes
     for r in range(rows):
         row[r] = tile.x[r]
@@ -180,7 +181,8 @@ cdef inline void float_tile(
     for pair in range(tile.depth // 2):
         line = fetch(line, &tile.ahead)
         for member in range(members):
-            for first from 0 <= first < vectors by held:
+            for piece in range(vectors // held):
+                first = piece * held
                 for v in range(held):
                     weights[v] = pair_member(format, lane_group(w, stride, first + v), member)
                 for r in range(rows):
