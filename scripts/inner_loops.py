@@ -107,8 +107,9 @@ def find_loops(listing: str) -> Iterator[Found]:
 
     if not (integers := tiles("multiply_int8", BYTES)):
         raise KpError("the module has no loop of int8 products; teach this script its instructions.")
-    yield integers.found("int8", integers.full())
-    yield integers.found("int8 with scaling", integers.with_scaling(integers.full()))
+    many = tiles("multiply_signed8", BYTES) or integers  # the one for many rows, where there are two
+    yield many.found("int8", many.full())
+    yield many.found("int8 with scaling", many.with_scaling(many.full()))
     yield integers.found("int8, one row", integers.one_row())
     for name, function, multiplies in (
         ("bf16", "multiply_bf16", FLOATS),

@@ -3,9 +3,9 @@
 import copy
 import json
 import re
-from pathlib import Path
 
 import pytest
+import tiny
 from scripted import FIND, SAMPLES, TOOLS, tool, write_tokenizer
 from transformers import PreTrainedTokenizerFast
 
@@ -17,9 +17,8 @@ from kp.text.template import ChatTemplate
 from kp.text.tokenizer import Tokenizer
 from kp.text.tools import MAX_TOOLS, Tools
 
-# The published templates are kept beside the checkout, or beside the folder that holds it.
-DATA = next((data for up in Path(__file__).parents if (data := up / "shared/data").is_dir()), None)
-published = pytest.mark.skipif(not DATA, reason="needs the published templates")
+DATA = tiny.PUBLISHED
+published = pytest.mark.skipif(not DATA.is_dir(), reason="needs the published templates")
 
 # template -> (format, whether it shows tools, what it takes arguments as, whether it reasons, or can switch)
 TEMPLATES = {

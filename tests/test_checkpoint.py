@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 import psutil
 import pytest
+import tiny
 from huggingface_hub import constants, errors
 from numpy.testing import assert_array_equal
 from safetensors.numpy import save_file
@@ -26,7 +27,7 @@ from kp.checkpoint.store import stored_weights
 from kp.checkpoint.tensors import Checkpoint
 from kp.errors import KpError
 
-DATA = Path(__file__).parents[2] / "shared/data"
+DATA = tiny.PUBLISHED
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 INT8 = np.arange(-16, 16, dtype=np.int8).reshape(4, 8)
 

@@ -3,7 +3,6 @@
 import copy
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +22,7 @@ from kp.engine.options import Options
 from kp.models.sparse import SparseAttention
 from kp.numa.topology import Topology
 
-DATA = Path(__file__).parents[2] / "shared/data"
+DATA = tiny.PUBLISHED
 PROMPTS = [tiny.prompt(length) for length in (1, 70, 253)]  # both forms of latent attention; two spans
 FAMILIES = {config["model_type"]: name for name, config in tiny.CONFIGS.items()}
 

@@ -14,7 +14,7 @@ from kp.numa.health import Abilities, diagnose
 from kp.numa.topology import Topology
 
 PORTABLE = isa.core("portable")
-PRODUCTS = np.frombuffer(PORTABLE.sample_products(), np.float32).reshape(8, -1)
+PRODUCTS = np.frombuffer(PORTABLE.sample_products(), np.float32).reshape(9, -1)
 
 
 def forget():
@@ -59,7 +59,7 @@ def test_the_best_is_chosen_in_silence(xeon, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize(("format", "error"), [(0, 1), (2, np.nan), (3, 1), (7, np.inf)])
+@pytest.mark.parametrize(("format", "error"), [(0, 1), (2, np.nan), (3, 1), (8, np.inf)])
 def test_one_wrong_product_steps_down_with_a_warning(xeon, caplog, format, error):
     xeon["amx"][format, 777] += error
 

@@ -18,6 +18,8 @@ torch.set_num_threads(1)  # on a busy machine its threads spin, and small produc
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+# Published configs and templates, a folder for each model. Tests that need them skip without.
+PUBLISHED = Path(__file__).parents[2] / "shared/data"
 
 # Bounds on the median of row_errors: the worst rows are those where rounding picks another expert.
 # An int8 operand has steps of about 3 sigma / 127, so 0.7% of noise, and a product has 1%. These models

@@ -15,6 +15,7 @@ cpdef enum Format:
     BF16
     INT8
     INT4  # INT8 with sixteen levels
+    SIGNED8  # INT8 unpacked without its +128, where the dot product takes signed weights
     W8A16  # INT8's weights, for activations that are rotated but not rounded
     TRAINED4  # a checkpoint's own 4-bit codes: unrotated, with a scale for each run, as its activations have
     TRAINED8  # the same, unpacked to bytes

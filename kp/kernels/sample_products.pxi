@@ -21,7 +21,9 @@ cdef inline uint32_t sample_weights(Format format, uint32_t bits) noexcept nogil
         return bits & 0x80708070u | 0x3F803F80u
     if format == FP16:
         return bits & 0x83808380u | 0x3C003C00u
-    return bits if in_nibbles(format) else (bits & 0x3F3F3F3Fu) + 0x60606060u
+    if in_nibbles(format):
+        return bits
+    return ((bits & 0x3F3F3F3Fu) + 0x60606060u) ^ (0x80808080u if format == SIGNED8 else 0u)
 
 
 cdef void sample_product(Format format, char* room, float* out) noexcept nogil:
@@ -31,6 +33,8 @@ cdef void sample_product(Format format, char* room, float* out) noexcept nogil:
     cdef isize words = strip_bytes(format, SAMPLE_DEPTH) // 4, header_words = header_bytes(format, SAMPLE_DEPTH) // 4
     cdef char* row
     cdef Tile tile
+    if format == SIGNED8 and not SIGNED_DOT:  # the same numbers, as this build takes them
+        format = INT8
     for r in range(SAMPLE_ROWS):
         row = room + r * row_bytes
         for i in range(SAMPLE_DEPTH):

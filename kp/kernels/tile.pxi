@@ -100,7 +100,10 @@ cdef inline void integer_tile(
                     first = piece * held
                     for v in range(held):
                         words = lane_group(w + word // per_line * 64, stride, first + v)
-                        weights[v] = look_up(table, words, word % 2) if in_nibbles(format) else dot_weights(words)
+                        if in_nibbles(format):
+                            weights[v] = look_up(table, words, word % 2)
+                        else:
+                            weights[v] = v_bits(v_load(words)) if format == SIGNED8 else dot_weights(words)
                     for r in range(rows):
                         x = v_word(row[r] + group + run * RUN + word * 4)
                         for v in range(held // STRIP_VECTORS):
@@ -256,6 +259,11 @@ cdef void multiply_int4(Tile* tile, isize rows, isize strips) noexcept nogil:
     sweep_rows(INT4, tile, rows, strips)
 
 
+cdef void multiply_signed8(Tile* tile, isize rows, isize strips) noexcept nogil:
+    if SIGNED_DOT:
+        sweep_rows(SIGNED8, tile, rows, strips)
+
+
 cdef void multiply_w8a16(Tile* tile, isize rows, isize strips) noexcept nogil:
     sweep_rows(W8A16, tile, rows, strips)
 
@@ -270,9 +278,9 @@ cdef void multiply_trained8(Tile* tile, isize rows, isize strips) noexcept nogil
 
 # By format, for 1 to TILE_ROWS rows. Kernels call `multiply`.
 ctypedef void (*Multiply)(Tile* tile, isize rows, isize strips) noexcept nogil
-cdef Multiply[8] MULTIPLY = [
+cdef Multiply[9] MULTIPLY = [
     multiply_fp32, multiply_fp16, multiply_bf16, multiply_int8,
-    multiply_int4, multiply_w8a16, multiply_trained4, multiply_trained8,
+    multiply_int4, multiply_signed8, multiply_w8a16, multiply_trained4, multiply_trained8,
 ]
 
 

@@ -1,9 +1,11 @@
-# Weights that a tile must first widen. A tile of few rows does that in registers. For many rows a panel is
-# unpacked once, to a format whose tile gives the same bits.
+# Weights that a tile must first widen, or change in sign. A tile of few rows does that in registers.
+# For many rows a panel is unpacked once, to a format whose tile gives the same bits.
 
 
 cdef inline Format unpacked(Format format) noexcept nogil:
-    return INT8 if format == INT4 else TRAINED8 if format == TRAINED4 else FP32 if format == W8A16 else format
+    if format == INT8 or format == INT4:
+        return SIGNED8 if SIGNED_DOT else INT8
+    return TRAINED8 if format == TRAINED4 else FP32 if format == W8A16 else format
 
 
 cdef inline Format running_format(Format format, isize rows) noexcept nogil:
@@ -19,7 +21,8 @@ cdef inline vf scaled_byte(const char* words, isize member, vf scale) noexcept n
 cdef void unpack_strip(Format format, const char* strip, isize depth, char* out) noexcept nogil:
     cdef const char* w = strip + header_bytes(format, depth)
     cdef isize word, v, member
-    cdef vi table = v_bits(v_load(nibble_bytes(format)))
+    cdef const char* levels = nibble_bytes(format)
+    cdef vi table = dot_weights(levels) if unpacked(format) == SIGNED8 else v_bits(v_load(levels))
     cdef vf scale
     if format == W8A16:
         for word in range(depth // 4):
@@ -31,6 +34,10 @@ cdef void unpack_strip(Format format, const char* strip, isize depth, char* out)
         return
     memcpy(out, strip, w - strip)
     out += w - strip
+    if format == INT8:
+        for v from 0 <= v < depth * STRIP by 4 * LANES:
+            v_store(out + v, v_from_bits(dot_weights(w + v)))
+        return
     for word in range(depth // 8):
         for v from 0 <= v < 64 by 4 * LANES:
             for member in range(2):

@@ -5,7 +5,7 @@ cdef extern from "vector.h" nogil:
     ctypedef float vf
     ctypedef int vi
     ctypedef float vw  # one 32-bit word, for every lane of a product
-    enum: LANES, ACCUMULATORS, TILE_ROWS, NEAR_BYTES, OFFSET_WORDS, NARROW_DOT, BF16_DOT
+    enum: LANES, ACCUMULATORS, TILE_ROWS, NEAR_BYTES, OFFSET_WORDS, NARROW_DOT, BF16_DOT, SIGNED_DOT
     enum: HAS_UNIT, UNIT_ROWS, UNIT_STRIPS, UNIT_WORDS, UNIT_SPANS, UNIT_ALL_BF16
 
     vf v_load(const void* p)

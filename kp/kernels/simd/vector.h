@@ -28,6 +28,8 @@
 
 #include KP_ISA_HEADER
 
+#define SIGNED_DOT (OFFSET_WORDS == 0) /* dot_weights takes the +128 off, so that no offset need cancel it */
+
 #if defined __clang__ || __GNUC__ >= 9
 #define KP_CONVERT __builtin_convertvector
 #else
