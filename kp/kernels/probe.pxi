@@ -79,14 +79,14 @@ cdef float spin_bytes(isize rounds) noexcept nogil:
     cdef vi[ACCUMULATORS] sums
     cdef vi[STRIP_VECTORS] weights
     cdef vf total = v_splat(0)
-    cdef vw x = v_word(&rounds)  # as the weights are, since AVX2 has no register to spare
+    cdef vw x = v_word(&rounds)
     cdef isize i, _turn, _word
     for i in range(ACCUMULATORS):
-        sums[i], weights[i % STRIP_VECTORS] = v_bits(v_splat(i)), v_bits(v_broadcast(&rounds))
+        sums[i], weights[i % STRIP_VECTORS] = v_bits(v_splat(i)), v_bits(v_splat(rounds))
     for _turn in range(rounds // 8):
         for _word in range(8):  # unrolled, so that the compiler's copies between turns hardly count
-            for i in range(ACCUMULATORS // STRIP_VECTORS):
-                dot_strip(&sums[i * STRIP_VECTORS], weights, x)
+            for i in range(ACCUMULATORS // STRIP_VECTORS):  # 16-bit additions are quick, and AVX2 has few registers
+                dot_strip(&sums[(i % 3 if NARROW_DOT else i) * STRIP_VECTORS], weights, x)
     for i in range(ACCUMULATORS):
         total = total + v_from_int(sums[i])
     return v_sum(total)
