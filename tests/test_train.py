@@ -162,7 +162,7 @@ def test_earlier_output_is_kept(config, kp, tmp_path):
     assert "already at step 2" in kp(*words, output, "--steps=1")
     assert kp(*words, output, "--steps=2") == first
 
-    longer = kp(*words, output, "--steps=3", "--set=train.eval_every=1", "--compare", output)
+    longer = kp(*words, output, "--steps=3", "--set=train.micro_batch=4", "--compare", output)
     assert longer["losses"][:2] == first["losses"] and weights(output) != model
     assert [path.read_bytes() for path in (output / "model-2").glob("*.safetensors")] == model
     assert Path(longer["plot"]).read_bytes().startswith(b"\x89PNG")
@@ -197,6 +197,29 @@ def test_a_run_starts_from_anothers_model_with_its_draft_layer(config, kp, tmp_p
     model = kp(*words, tmp_path / "first", "--steps=1")["model"]
     kp(*words, tmp_path / "second", "--steps=0", "--set=train.seed=1", f"--set=model.start_from={model}")
     assert weights(tmp_path / "second") == weights(tmp_path / "first") != []
+
+
+def test_held_out_documents_end_as_trained_ones_do(config, kp, tmp_path):
+    (tmp_path / "a.jsonl").write_text("".join(f'{{"text": "Title {i}"}}\n' for i in range(200)))
+    changes = f"--set=data.files={tmp_path}/a.jsonl", "--set=data.held_out_tokens=32"
+    result = kp("train", config, *changes, "--steps=0", "--output", tmp_path / "run")
+    tokenizer = Tokenizer.load(result["model"])
+    ids = [
+        token
+        for i in range(0, 200, 16)
+        for token in (*tokenizer.encode(f"Title {i}"), tokenizer.eos_token_id)
+    ]
+    assert tokenizer.encode(Path(result["held_out_text"]).read_text()) == ids
+
+
+def test_a_run_that_saved_nothing_takes_a_mended_tokenizer(config, kp, tmp_path):
+    words = "train", config, "--set=data.held_out_tokens=32", "--steps=0", "--output"
+    kp(*words, tmp_path / "first")
+    words = *words, tmp_path / "second", f"--set=data.tokenizer={tmp_path}/first/tokenizer"
+    tiny.edit_json(tmp_path / "first/tokenizer/tokenizer_config.json", eos_token=None)
+    assert "names no eos_token" in kp(*words)
+    tiny.edit_json(tmp_path / "first/tokenizer/tokenizer_config.json", eos_token="<|end|>")
+    assert kp(*words)["steps"] == 0
 
 
 def test_a_published_tokenizer_sets_the_vocabulary(kp, config, tmp_path):

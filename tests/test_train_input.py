@@ -35,7 +35,7 @@ def texts(*paths):
 
 @pytest.mark.parametrize("path", sorted((Path(__file__).parents[1] / "examples").glob("train-*")), ids=str)
 def test_the_examples_find_their_data(path):
-    assert len(Corpus(load(path).data).held_out) > 90_000
+    assert len(Corpus(load(path).data).held_out("")) > 90_000
 
 
 @pytest.mark.parametrize(
@@ -48,6 +48,7 @@ def test_the_examples_find_their_data(path):
         ("[train]\nbatch = true", "a whole number"),
         ("[train]\nlearning_rate = nan", "a number from 0"),
         ("[train]\nbatch = 8\nmicro_batch = 3", "does not divide"),
+        ("[train]\nindexer_warmup_steps = 1000", "takes all 500 steps"),
         ("[precision]\nformat = 'fp8'", '"bf16" or "mxfp8" or "hif8"'),
         ("[precision]\nscaling = 'current'", "is for hif8, and the format is bf16"),
         ("[data]\nheld_out = [1]", "a list of paths"),
@@ -67,6 +68,15 @@ def test_paths_start_beside_the_config_and_changes_win(tmp_path):
     assert (settings.train.learning_rate, settings.precision.format) == (3e-4, "hif8")
 
 
+def test_a_configs_folder_may_be_a_link_and_have_brackets(tmp_path):
+    (folder := tmp_path / "far/try [2]").mkdir(parents=True)
+    (tmp_path / "near [1]").symlink_to(folder)
+    (folder / "run.toml").write_text("[data]\nfiles = ['*.txt', '../b [3].txt']")
+    (folder / "a.txt").write_text("a")
+    (tmp_path / "far/b [3].txt").write_text("b")
+    assert sorted(texts(*load(tmp_path / "near [1]/run.toml").data.files)) == ["a", "b"]
+
+
 def test_one_config_serves_every_format(tmp_path):
     path = tmp_path / "run.toml"
     path.write_text("[data]\nfiles = 'a'\n[precision]\nformat = 'hif8'\nscaling = 'current'")
@@ -81,8 +91,9 @@ def test_every_kind_of_file_gives_the_same_documents(tmp_path):
     parquet.write_table(table, tmp_path / "train-00000.parquet", row_group_size=7, compression="zstd")
     (tmp_path / "a [1].jsonl").write_bytes(("\ufeff" + LINES.replace("\n", "\r\n\r\n")).rstrip().encode())
     (tmp_path / "b.json.gz").write_bytes(gzip.compress(LINES.encode()))
-    assert [texts(path) for path in tmp_path.iterdir()] == [TEXTS] * 3
-    assert texts(tmp_path) == TEXTS * 3
+    (tmp_path / "c.jsonl").write_text(LINES.replace("\\n", "\\r\\n"))
+    assert [texts(path) for path in tmp_path.iterdir()] == [TEXTS] * 4
+    assert texts(tmp_path) == TEXTS * 4
 
 
 def test_a_text_file_is_one_document_in_bounded_pieces(tmp_path):
@@ -127,7 +138,7 @@ def test_a_file_of_the_wrong_kind_is_refused_at_the_start(tmp_path, names):
         ("a.jsonl", b'{"body": "a"}', r"has no 'text'.*\(body\)"),
         ("a.jsonl", b'{"text": [1]}', "is not a string"),
         ("a.jsonl", b'{"text": "\\ud800"}', "surrogate"),
-        ("a.txt", "café".encode("latin-1"), "not UTF-8"),
+        ("a.txt", "café noir".encode("latin-1"), "not UTF-8 at b'caf"),
         ("a.txt", "text".encode("utf-16-le"), "NUL byte"),
         ("a.txt.gz", gzip.compress(b"text")[:-6], "cannot read"),
         ("a.parquet", b"PAR1 cut short", "cannot read"),
@@ -149,11 +160,12 @@ def corpus(tmp_path):
 
 
 def test_held_out_text_is_never_trained_on(corpus, tmp_path):
-    assert corpus.held_out == f"{TEXTS[0]}\n{TEXTS[16]}\n"
+    assert corpus.held_out("|") == f"{TEXTS[0]}|{TEXTS[16]}|"
     assert [piece.text for piece in corpus.pieces()] == TEXTS[1:16] + TEXTS[17:]
     (tmp_path / "b.txt").write_text("apart")
+    (tmp_path / "link.txt").symlink_to("b.txt")
     named = Corpus(Data((str(tmp_path),), (str(tmp_path / "b.txt"),)))
-    assert named.held_out == "apart\n" and [piece.text for piece in named.pieces()] == TEXTS
+    assert named.held_out("|") == "apart|" and [piece.text for piece in named.pieces()] == TEXTS
     with pytest.raises(KpError, match="takes every file"):
         Corpus(Data((str(tmp_path),), (str(tmp_path),)))
 

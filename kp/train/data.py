@@ -28,7 +28,8 @@ class Corpus:
         self.files, self._column = documents.find(data.files), data.column
         if data.held_out:
             apart = documents.find(data.held_out)
-            self.files = [path for path in self.files if path not in apart]
+            resolved = {path.resolve() for path in apart}
+            self.files = [path for path in self.files if path.resolve() not in resolved]
             if not self.files:
                 raise KpError("data.held_out takes every file of data.files; remove it, or give other files.")
             pieces = documents.read(apart, data.column)
@@ -38,15 +39,18 @@ class Corpus:
             next(documents.read([path], data.column), None)
         # So that one long document is not all of the held-out text.
         most = data.held_out_tokens * _CHARACTERS_PER_TOKEN if data.held_out else 2 * PIECE_CHARACTERS
-        texts = (piece.text[:most] + "\n" * piece.last for piece in pieces)
-        held = take(texts, data.held_out_tokens * _CHARACTERS_PER_TOKEN)
-        self.held_out = "".join(held).replace("\r\n", "\n").replace("\r", "\n")  # as `kp eval` reads it
-        self._held_below = 0 if data.held_out else len(held) * _HOLD_EVERY
-        if not held or next(self.pieces(), None) is None:
+        cut = (piece._replace(text=piece.text[:most]) for piece in pieces)
+        self._held = take(cut, data.held_out_tokens * _CHARACTERS_PER_TOKEN)
+        self._held_below = 0 if data.held_out else len(self._held) * _HOLD_EVERY
+        if not self._held or next(self.pieces(), None) is None:
             raise KpError(
                 "the data is too short both to train on and to hold a part out; give two documents or more, "
                 f"or a text file of over {2 * PIECE_CHARACTERS:,} characters."
             )
+
+    def held_out(self, separator: str) -> str:
+        """The separator spells the tokens that stand between documents in training."""
+        return "".join(piece.text + separator * piece.last for piece in self._held)
 
     def pieces(self) -> Iterator[Piece]:
         """One pass over what is trained on."""
@@ -54,12 +58,12 @@ class Corpus:
         return (piece for index, piece in numbered if index % _HOLD_EVERY or index >= self._held_below)
 
 
-def take(texts: Iterator[str], characters: int) -> list[str]:
-    """The first texts, until they have this many characters."""
+def take(pieces: Iterator[Piece], characters: int) -> list[Piece]:
+    """The first pieces, until they have this many characters."""
     taken = []
-    while characters > 0 and (text := next(texts, None)):
-        taken.append(text)
-        characters -= len(text)
+    while characters > 0 and (piece := next(pieces, None)):
+        taken.append(piece)
+        characters -= len(piece.text)
     return taken
 
 

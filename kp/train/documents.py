@@ -36,7 +36,7 @@ class Piece(NamedTuple):
 
 def find(patterns: Sequence[str]) -> list[Path]:
     """The files of these paths, folders and patterns, in a fixed order that mixes them."""
-    files: set[Path] = set()
+    files: dict[Path, Path] = {}  # by where links lead
 
     @cache
     def in_run(folder: Path) -> bool:
@@ -45,17 +45,22 @@ def find(patterns: Sequence[str]) -> list[Path]:
 
     for pattern in patterns:
         if os.path.isfile(pattern):
-            found = [Path(os.path.abspath(pattern))]
+            found = [_absolute(pattern)]
         else:
             wanted = os.path.join(glob.escape(pattern), "**") if os.path.isdir(pattern) else pattern
-            paths = (Path(os.path.abspath(name)) for name in glob.glob(wanted, recursive=True))
+            paths = map(_absolute, sorted(glob.glob(wanted, recursive=True)))
             found = [path for path in paths if path.is_file() and not in_run(path.parent)]
         if not found:
             raise KpError(f"no file matches {pattern}; check it. A config's paths start at its folder.")
-        files.update(found)
-    ordered = sorted(files)
+        files |= {path.resolve(): path for path in found}
+    ordered = sorted(files.values())
     random.Random(0).shuffle(ordered)
     return ordered
+
+
+def _absolute(name: str) -> Path:
+    """A link keeps its own name, whose ending tells the kind of file."""
+    return Path(name).parent.resolve() / Path(name).name
 
 
 def read(files: Sequence[Path], column: str) -> Iterator[Piece]:
@@ -70,10 +75,13 @@ def read(files: Sequence[Path], column: str) -> Iterator[Piece]:
             with (gzip.open if name.endswith(".gz") else open)(path, "rt", encoding="utf-8-sig") as file:
                 is_json = name.removesuffix(".gz").endswith(_JSON_LINES)
                 yield from _json_lines(path, file, column) if is_json else _text(path, file)
-        except UnicodeDecodeError:
-            raise KpError(f"{path} is not UTF-8 text; convert it, or leave it out of the data.") from None
+        except UnicodeDecodeError as error:
+            near = error.object[max(error.start - 30, 0) : error.end]
+            raise KpError(
+                f"{path} is not UTF-8 at {near!r}; convert it, or begin a run without it."
+            ) from None
         except (OSError, EOFError, zlib.error, pyarrow.ArrowException) as error:
-            raise KpError(f"cannot read {path} ({error}); mend it, or leave it out of the data.") from None
+            raise KpError(f"cannot read {path} ({error}); mend it, or begin a run without it.") from None
 
 
 def _parquet(path: Path, column: str) -> Iterator[Piece]:
@@ -116,7 +124,8 @@ def _document(value: Any, where: str, column: str) -> Iterator[Piece]:
             value.encode()
         except UnicodeEncodeError:
             raise KpError(f"{where} holds half of a surrogate pair; write valid Unicode there.") from None
-        yield from _pieces(io.StringIO(value)) if len(value) > _MOST_WHOLE_CHARACTERS else [Piece(value)]
+        file = io.StringIO(value, newline=None)  # line ends become \n, as a text file's do
+        yield from _pieces(file) if len(value) > _MOST_WHOLE_CHARACTERS else [Piece(file.read())]
 
 
 def _text(path: Path, file: IO[str]) -> Iterator[Piece]:

@@ -8,7 +8,7 @@ import fcntl
 import json
 import os
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -67,17 +67,15 @@ class RunFolder:
                 f"{self.path} already holds files, such as {min(held)}, and is not a training run; "
                 "give --output a new or empty folder."
             )
-        if held:
-            begun = read_settings(self.path)
-            if not (changed := differences(settings, begun)):
-                return self._check_resumable()
-            if self.saved_steps() or self.saved_steps("model"):
+        begun = read_settings(self.path) if held else {}
+        if self.saved_steps() or self.saved_steps("model"):
+            if changed := differences(settings, begun):
                 raise KpError(
                     f"{self.path} was begun with {changed[0]} = {begun.get(changed[0])!r}, not "
                     f"{settings.get(changed[0])!r}; restore that to resume, or give a new --output."
                 )
-            # That run saved nothing, so this one replaces it.
-            shutil.rmtree(self.tokenizer, ignore_errors=True)
+            return self._check_resumable()
+        shutil.rmtree(self.tokenizer, ignore_errors=True)  # a run that saved nothing is replaced
         save_file(self.path / _RUN, document({"kp_train": VERSION, "settings": settings}))
 
     def _check_resumable(self) -> None:
@@ -152,14 +150,14 @@ def save_file(path: Path, data: bytes) -> None:
     publish(path)
 
 
-@contextmanager
-def new_folder(path: Path, small: Mapping[str, bytes]) -> Iterator[Path]:
-    """Yields where to write more files than these. The folder gets its name after that."""
+def save_folder(
+    path: Path, small: Mapping[str, bytes], write_more: Callable[[Path], None] = lambda _: None
+) -> None:
     written = path.with_name(path.name + PARTIAL)
     shutil.rmtree(written, ignore_errors=True)
     written.mkdir()
     for name, data in small.items():
         save_file(written / name, data)
-    yield written
+    write_more(written)
     publish(path)
     flush(path.parent)

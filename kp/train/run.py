@@ -23,10 +23,10 @@ from kp.train.folder import (
     Record,
     RunFolder,
     differences,
-    new_folder,
     read_log,
     read_settings,
     save_file,
+    save_folder,
 )
 from kp.train.origin import Origin
 from kp.train.ranks import Ranks, join
@@ -34,9 +34,10 @@ from kp.train.settings import Settings
 from kp.train.trainer import Trainer
 
 _LINE_SECONDS = 5  # between lines of progress
+_FEWEST_SHUFFLED = 32  # sequences, since the last of a block is filled with its first tokens
 # What a resumed run may change. Data is known by its contents, so it may move.
 _FREE = {
-    *("train.activation_checkpointing", "train.eval_every", "train.save_every"),
+    *("train.activation_checkpointing", "train.micro_batch", "train.eval_every", "train.save_every"),
     *("data.files", "data.held_out"),
 }
 
@@ -72,7 +73,7 @@ def _memory_errors() -> Iterator[None]:
             raise
         raise KpError(
             "memory ran out; set train.activation_checkpointing = true, "
-            "or lower train.micro_batch or train.sequence_length."
+            "lower train.micro_batch, or begin a run with a lower train.sequence_length."
         ) from None
 
 
@@ -91,7 +92,7 @@ class _Run:
         if train.batch % (train.micro_batch * ranks.count):
             raise KpError(
                 f"{ranks.count} ranks cannot share train.batch {train.batch} in micro-batches of "
-                f"{train.micro_batch}; make it a multiple of {train.micro_batch * ranks.count}."
+                f"{train.micro_batch}; the ranks times train.micro_batch must divide it."
             )
         origin, corpus = Origin(settings), Corpus(data)
         ranks.first(lambda: stack.enter_context(folder.claim(_identity(settings, origin, corpus))))
@@ -100,10 +101,13 @@ class _Run:
         assert tokenizer
         self.config = self._with_tokens(origin.config, tokenizer)
         self.lead = tokenizer.encode("")  # the start token, if there is one
-        self.held_ids = tokenizer.encode(corpus.held_out, False)[: data.held_out_tokens + 1]
-        self.held_out = held_out_windows(self.lead, self.held_ids, train.sequence_length)
         end = self.config["eos_token_id"]
-        self.stream = Stream(corpus, tokenizer, end, train.sequence_length, data.shuffle_tokens, train.seed)
+        text = corpus.held_out(tokenizer.decode([end, *self.lead], skip_special_tokens=False))
+        ranks.first(lambda: save_file(folder.held_out, text.encode()))
+        self.held_ids = tokenizer.encode(text, False)[: data.held_out_tokens + 1]
+        self.held_out = held_out_windows(self.lead, self.held_ids, train.sequence_length)
+        block_tokens = max(data.shuffle_tokens, _FEWEST_SHUFFLED * train.sequence_length)
+        self.stream = Stream(corpus, tokenizer, end, train.sequence_length, block_tokens, train.seed)
         self.trainer = Trainer(self.config, train, settings.precision, ranks)
         note(
             f"{self.config['model_type']}: {self.trainer.size:,} weights, {settings.precision.format}, "
@@ -117,9 +121,8 @@ class _Run:
             if source := self.settings.data.tokenizer or model.start_from:
                 files = vocabulary.copied(source)
             else:
-                files = vocabulary.learnt((piece.text for piece in corpus.pieces()), model.vocab_size)
-            with new_folder(folder.tokenizer, files):
-                save_file(folder.held_out, corpus.held_out.encode())
+                files = vocabulary.learnt(corpus.pieces(), model.vocab_size)
+            save_folder(folder.tokenizer, files)
 
     def _with_tokens(self, config: dict[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
         settings, size = self.settings, vocabulary.size(self.folder.tokenizer)
@@ -223,7 +226,7 @@ def _identity(settings: Settings, origin: Origin, corpus: Corpus) -> dict[str, A
     flat = {f"{name}.{key}": value for name, section in sections.items() for key, value in section.items()}
     data = {
         "the number of data files": len(corpus.files),
-        "the held-out text's checksum": hashlib.sha256(corpus.held_out.encode()).hexdigest()[:16],
+        "the held-out text's checksum": hashlib.sha256(corpus.held_out("\n").encode()).hexdigest()[:16],
     }
     return {key: value for key, value in flat.items() if key not in _FREE} | data
 

@@ -1,6 +1,7 @@
 """A run's TOML file, checked. Nothing here imports torch, so a mistake is reported at once."""
 
 import difflib
+import glob
 import os
 import sysconfig
 import tomllib
@@ -121,8 +122,7 @@ def load(path: Path, changes: Sequence[str] = ()) -> Settings:
             raise KpError(f"{name} in {where} is not a setting; {_suggest(name, known)}.")
         value = _checked(known[name], value, f"{name} is {value!r} in {where}")
         if key in ("files", "held_out"):
-            stdlib = sysconfig.get_path("stdlib")
-            value = tuple(str(base / os.path.expanduser(item.replace("{stdlib}", stdlib))) for item in value)
+            value = tuple(_pattern(base, item) for item in value)
         elif key in ("start_from", "tokenizer") and value:  # unless it is there, it is a hub name
             folder = base / os.path.expanduser(value)
             value = str(folder.resolve()) if folder.exists() else value
@@ -151,12 +151,23 @@ def load(path: Path, changes: Sequence[str] = ()) -> Settings:
         raise KpError(f"data.files is missing from {path}; list Parquet, JSON Lines or text files there.")
     if key := next((key for key in values["precision"] if _FORMAT_OF.get(key, chosen) != chosen), ""):
         raise KpError(f"precision.{key} is for {_FORMAT_OF[key]}, and the format is {chosen}; remove it.")
+    if train.indexer_warmup_steps >= train.steps and not settings.model.start_from:
+        raise KpError(
+            f"train.indexer_warmup_steps takes all {train.steps:,} steps, so only the indexers of a random "
+            "model would learn; lower it, or raise train.steps."
+        )
     micro_batch = min(train.micro_batch, train.batch)
     if train.batch % micro_batch:
         raise KpError(
             f"train.micro_batch {micro_batch} does not divide train.batch {train.batch}; change one."
         )
     return replace(settings, train=replace(train, micro_batch=micro_batch))
+
+
+def _pattern(base: Path, item: str) -> str:
+    """A path, or else a pattern, in which the names of the config's own folders match only themselves."""
+    item = os.path.expanduser(item.replace("{stdlib}", sysconfig.get_path("stdlib")))
+    return str(base / item if os.path.exists(base / item) else Path(glob.escape(str(base)), item))
 
 
 def _value(text: str) -> Any:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from kp.checkpoint.files import INDEX, check_disk
 from kp.checkpoint.tensors import Checkpoint
 from kp.convert.writer import Entry, Item, Output, Write, document, lay_out, write_files
-from kp.train.folder import new_folder
+from kp.train.folder import save_folder
 from kp.train.ranks import Ranks
 
 
@@ -64,8 +64,8 @@ def save(
     index = document({"metadata": {"total_size": total_bytes}, "weight_map": homes})
     if ranks.index == 0:
         check_disk(folder.name, folder.parent, total_bytes, "make room, and run the same command again")
-        with new_folder(folder, {**small, INDEX: index}) as written:
-            write_files(written, files, 1, lambda _: None)  # on one thread, so in the other ranks' order
+        # On one thread, so in the other ranks' order.
+        save_folder(folder, {**small, INDEX: index}, lambda path: write_files(path, files, 1, lambda _: None))
     else:
         for job in (job for item in items for job in item.jobs()):
             job(lambda *_: None)

@@ -13,6 +13,7 @@ from kp.convert.writer import document
 from kp.errors import KpError
 from kp.text.vocabulary import find_file, read
 from kp.train.data import take
+from kp.train.documents import Piece
 
 _END = "<|end|>"
 _SAMPLE_CHARACTERS = 1024  # for each token of the vocabulary
@@ -27,7 +28,7 @@ def copied(model: str) -> dict[str, bytes]:
     return {name: (folder / name).read_bytes() for name in names}
 
 
-def learnt(texts: Iterator[str], size: int) -> dict[str, bytes]:
+def learnt(pieces: Iterator[Piece], size: int) -> dict[str, bytes]:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -35,7 +36,7 @@ def learnt(texts: Iterator[str], size: int) -> dict[str, bytes]:
     trainer = trainers.BpeTrainer(
         vocab_size=size, special_tokens=[_END], initial_alphabet=alphabet, show_progress=False
     )
-    tokenizer.train_from_iterator(take(texts, size * _SAMPLE_CHARACTERS), trainer)
+    tokenizer.train_from_iterator((piece.text for piece in take(pieces, size * _SAMPLE_CHARACTERS)), trainer)
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END, "chat_template": _TEMPLATE}
     return {"tokenizer.json": tokenizer.to_str().encode(), "tokenizer_config.json": document(config)}
 
