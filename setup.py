@@ -5,6 +5,7 @@ KP_BUILD_ISAS=a,b builds only those. KP_CHECKED=1 builds them under AddressSanit
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -27,6 +28,8 @@ AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512vl", "-mavx512dq", "-mavx512vnni"]
 MATRIX = "+dotprod+i8mm+bf16"
 COMPILER = shlex.split(os.environ.get("CC") or sysconfig.get_config_var("CC"))
+if not shutil.which(COMPILER[0]):
+    sys.exit(f"kp: the C compiler {COMPILER[0]} is missing; install it (Debian: build-essential), or set CC.")
 ARCHITECTURE = subprocess.check_output([*COMPILER, "-dumpmachine"], text=True).split("-")[0]
 ISAS = {  # name -> compiler flags
     "x86_64": {

@@ -63,7 +63,7 @@ def available() -> list[str]:
 
 def chosen() -> str:
     isa = os.environ.get("KP_ISA") or available()[0]
-    if fault := _fault(isa) if isa in supported() else "this CPU does not have it":
+    if fault := _fault(isa) if isa in supported() else "this CPU has no path of that name":
         raise KpError(f"KP_ISA is {isa!r}, but {fault}; unset it or use {', '.join(available())}.")
     return isa
 

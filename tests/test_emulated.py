@@ -124,7 +124,7 @@ def test_the_best_path_that_runs_is_chosen_and_the_others_are_refused(run, cpu):
     assert errors.keys() == set(PATHS) - set(paths)
     for name, error in errors.items():
         assert error.startswith(
-            f"KP_ISA is '{name}', but this CPU does not have it; unset it or use {chosen}"
+            f"KP_ISA is '{name}', but this CPU has no path of that name; unset it or use {chosen}"
         )
 
 

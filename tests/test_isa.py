@@ -83,7 +83,7 @@ def test_refused_tiles_step_down_before_any_is_touched(xeon, caplog, monkeypatch
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"), [("sme", "does not have it"), ("avx512", "not built"), ("avx2", "products differ")]
+    ("name", "cause"), [("sme", "has no path"), ("avx512", "not built"), ("avx2", "products differ")]
 )
 def test_an_impossible_choice_names_its_cause(xeon, monkeypatch, name, cause):
     del xeon["avx512"]

@@ -1,9 +1,7 @@
 """Sinks that hold text back until it is safe to show."""
 
-from bisect import bisect_left
-
 from kp.text.formats import SPACE
-from kp.text.scanner import Sink, find
+from kp.text.scanner import Sink, find, unsettled
 
 
 class UntilStop:
@@ -20,7 +18,7 @@ class UntilStop:
             if any(map(text.__contains__, self._stop)):
                 safe, self.stopped = find(text, self._stop)
             else:
-                safe = self._safe(text)
+                safe = unsettled(text, self._stop)
             self._held = "" if self.stopped else text[safe:]
             if safe:
                 self._sink(text[:safe])
@@ -29,15 +27,6 @@ class UntilStop:
         if self._held:
             self._sink(self._held)
         self._held = ""
-
-    def _safe(self, text: str) -> int:
-        """Where the text may yet grow into a stop string. `find` would try each, of perhaps hundreds."""
-        stop = self._stop
-        for start in range(len(text) if stop else 0):
-            after = bisect_left(stop, rest := text[start:])
-            if after < len(stop) and stop[after].startswith(rest):
-                return start
-        return len(text)
 
 
 class Trimmed:

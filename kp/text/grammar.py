@@ -97,18 +97,18 @@ class Compiler:
         spell = lru_cache(_KEPT_SPELLINGS)(_Vocabulary(tokenizer, vocab_size, ends))  # keeps its attributes
         self._vocabulary = LLTokenizer(TokenizerWrapper(spell), eos_token=ends)
         self._pool = LLExecutor(min(threads, _MOST_THREADS))
+        self._rules = lru_cache(_KEPT_RULES)(_rules)
 
     def compile(self, syntax: Syntax, schema: Schema | None, regex: str | None) -> Grammar:
         if regex is not None and syntax.reasoning:
             self.compile(Syntax(), None, regex)  # that nothing matches shows only where it begins
-        rules = _rules(_Source(repr((syntax, schema, regex)), syntax, schema, regex))
+        rules = self._rules(_Source(repr((syntax, schema, regex)), syntax, schema, regex))
         matcher = LLMatcher(self._vocabulary, rules, log_level=0, limits=LLParserLimits(verbose_errors=False))
         grammar = Grammar(matcher, matcher.compute_bitmask(), self._pool)
         grammar.check()
         return grammar
 
 
-@lru_cache(_KEPT_RULES)
 def _rules(source: _Source) -> str:
     """A grammar itself is not kept: its lexer would grow with every answer, until it failed them all."""
     return lark.write(source.syntax, source.schema, source.regex)

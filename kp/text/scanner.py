@@ -5,6 +5,7 @@ would settle the matter. So what is built from them gives one result however the
 """
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence
 from typing import TypeVar
 
@@ -107,11 +108,14 @@ def find(text: str, markers: Sequence[str], start: int = 0) -> tuple[int, str | 
     found = [(at + len(marker), at, marker) for marker in markers if (at := text.find(marker, start)) >= 0]
     if found:
         return min(found)[1:]
-    safe = len(text)
-    for marker in markers:
-        at = text.find(marker[0], max(start, len(text) - len(marker) + 1), safe)
-        while at >= 0 and not marker.startswith(text[at:]):
-            at = text.find(marker[0], at + 1, safe)
-        if at >= 0:
-            safe = at
-    return safe, None
+    reach = max(map(len, markers), default=0)
+    return unsettled(text, sorted(markers), max(start, len(text) - reach)), None
+
+
+def unsettled(text: str, markers: Sequence[str], start: int = 0) -> int:
+    """Where the text may yet grow into one of the markers, which are sorted, and may be hundreds."""
+    for at in range(start, len(text) if markers else 0):
+        after = bisect_left(markers, rest := text[at:])
+        if after < len(markers) and markers[after].startswith(rest):
+            return at
+    return len(text)
