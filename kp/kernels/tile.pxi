@@ -159,12 +159,10 @@ cdef inline vf pair_member(Format format, const char* p, isize second) noexcept 
     """The first or the second of two consecutive columns, in each lane."""
     if format == FP32:
         return v_load(p + 64 * second)
+    if format == BF16:
+        return v_load(p) if BF16_DOT else v_load_bf16(p, second)
     cdef vi words = v_bits(v_load(p))
-    if format == FP16:
-        return v_from_f16(v_shift_right(words if second else v_shift_left(words, 16), 16))
-    if BF16_DOT:
-        return v_from_bits(words)
-    return v_high_bf16(words) if second else v_from_bits(v_shift_left(words, 16))
+    return v_from_f16(v_shift_right(words if second else v_shift_left(words, 16), 16))
 
 
 cdef inline void float_tile(
@@ -184,6 +182,8 @@ cdef inline void float_tile(
     for pair in range(tile.depth // 2):
         line = fetch(line, &tile.ahead)
         for member in range(members):
+            if member and format != FP32:
+                w = forget(w)  # or a word of both members is loaded once, and held in a register that the tile needs
             for piece in range(vectors // held):
                 first = piece * held
                 for v in range(held):

@@ -10,6 +10,7 @@ cdef extern from "vector.h" nogil:
 
     vf v_load(const void* p)
     vi v_load_u16(const void* p)
+    vf v_load_bf16(const void* p, bint high)  # the low or the high half of each lane's word
     vi v_load_i8(const void* p)
     vf v_broadcast(const void* p)  # one 32-bit word in every lane
     vw v_word(const void* p)
@@ -24,7 +25,6 @@ cdef extern from "vector.h" nogil:
     vf v_from_bits(vi v)
     vf v_from_int(vi v)
     vf v_from_f16(vi v)  # each lane holds one half, zero-extended
-    vf v_high_bf16(vi v)
     vi v_round(vf v)  # to nearest even
     vi v_shift_left(vi v, int bits)
     vi v_shift_right(vi v, int bits)  # logical
@@ -66,6 +66,7 @@ cdef extern from "system.h" nogil:
     void prefetch_each(const char* p, const isize* offsets, isize count)
     void prefetch_near(const void* p)  # into L1
     void prefetch_to_write(const void* p)
+    const char* forget(const char* p)  # p, of which the compiler then knows nothing
     void forbid(const void* p, size_t size)  # in a checked build, touching these bytes is an error
     void permit(const void* p, size_t size)
 

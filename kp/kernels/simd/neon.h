@@ -27,6 +27,13 @@ KP_INLINE vi v_load_i8(const void *p) {
     return vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(word))));
 }
 
+/* In LLVM's model of Kunpeng 920, a shift takes twice as long. */
+#define OWN_LOAD_BF16
+KP_INLINE vf v_load_bf16(const void *p, int high) {
+    uint16x8_t halves = (uint16x8_t)vld1q_u8(p), zero = vdupq_n_u16(0);
+    return (vf)(high ? vtrn2q_u16(zero, halves) : vtrn1q_u16(zero, halves));
+}
+
 KP_INLINE void v_store_run(void *p, const vi *v) {
     for (int i = 0; i < 4; i++)
         vst1_s8((int8_t *)p + 8 * i, vqmovn_s16(vcombine_s16(vqmovn_s32(v[2 * i]), vqmovn_s32(v[2 * i + 1]))));

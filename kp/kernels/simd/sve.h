@@ -22,6 +22,13 @@ KP_INLINE vf v_from_f16(vi v) { return svcvt_f32_f16_x(ALL, svreinterpret_f16_s3
 KP_INLINE vf v_swap(vf v, int distance) { return svtbl_f32(v, sveor_n_u32_x(ALL, svindex_u32(0, 1), distance)); }
 KP_INLINE vi v_look_up(vi table, vi i) { return svreinterpret_s32_s8(svtbl_s8((vb)table, (vub)i)); }
 
+/* A load that leaves out the low halves takes no turn in a vector pipe. */
+#define OWN_LOAD_BF16
+KP_INLINE vf v_load_bf16(const void *p, int high) {
+    if (high) return svreinterpret_f32_u16(svld1_u16(svtrn1_b16(svpfalse_b(), ALL), p));
+    return svreinterpret_f32_u32(svlsl_n_u32_x(ALL, svld1_u32(ALL, p), 16));
+}
+
 KP_INLINE void v_store_run(void *p, const vi *v) {
     for (int i = 0; i < 32 / LANES; i++) svst1b_s32(ALL, (int8_t *)p + i * LANES, v[i]);
 }

@@ -22,6 +22,11 @@ static inline __attribute__((always_inline)) void prefetch_each(const char *p, c
     for (ssize_t i = 0; i < count; i++) prefetch(p + offsets[i]);
 }
 
+static inline __attribute__((always_inline)) const char *forget(const char *p) {
+    __asm__("" : "+r"(p));
+    return p;
+}
+
 static inline void futex_sleep(uint32_t *word, uint32_t seen, int64_t nanoseconds) {
     struct timespec timeout = {nanoseconds / 1000000000, nanoseconds % 1000000000};
     syscall(SYS_futex, word, FUTEX_WAIT, seen, &timeout, NULL, 0);

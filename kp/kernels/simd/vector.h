@@ -51,8 +51,13 @@ KP_INLINE vf v_from_int(vi v) { return KP_CONVERT(v, vf); }
 KP_INLINE vf v_abs(vf v) { return (vf)((vi)v & 0x7fffffff); }
 KP_INLINE vi v_shift_left(vi v, int bits) { return (vi)((vu)v << bits); }
 KP_INLINE vi v_shift_right(vi v, int bits) { return (vi)((vu)v >> bits); }
-KP_INLINE vf v_high_bf16(vi v) { return (vf)((vu)v & 0xffff0000u); }
 KP_INLINE vf v_zero_below(vf x, vf floor, vf v) { return (vf)((vi)v & ~(x < floor)); }
+
+#ifndef OWN_LOAD_BF16
+KP_INLINE vf v_load_bf16(const void *p, int high) {
+    return (vf)(high ? (vu)v_load(p) & 0xffff0000u : (vu)v_load(p) << 16);
+}
+#endif
 
 #ifdef SCALAR_WORD
 KP_INLINE vw v_word(const void *p) { return *(const float_unaligned *)p; }
