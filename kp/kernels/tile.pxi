@@ -293,7 +293,8 @@ cdef inline void plan_fetch(
 ) noexcept nogil:
     """Fetch a few blocks side by side, evenly over this many turns."""
     cdef isize lines = min(ceil_div(block_bytes, 64 * turns), MOST_LINES // count)  # of a block, in a turn
-    cdef isize streams = max(min(lines, STREAMS // count), 1)
+    # Scales make `lines` one more than a power of two, which five streams take with the fewest spare prefetches.
+    cdef isize streams = max(min(lines, (STREAMS + 1) // count), 1)
     cdef isize block, stream, line, stream_bytes = block_bytes // streams
     lines = min(ceil_div(lines, streams), MOST_LINES // (count * streams))
     ahead.next, ahead.lines, ahead.step_bytes = blocks[0], 0, min(ceil_div(stream_bytes, turns), 64 * lines)
