@@ -111,6 +111,7 @@ def test_a_run_killed_while_saving_resumes_to_the_same_bits_on_one_rank_or_two(c
     process = python(*torchrun, "-m", "kp", "train", config, *STATEFUL, "--output", shared, "--json")
     out, err = process.communicate(timeout=600)
     assert process.returncode == 0 and "2 x cpu" in err and "after step 4" in err, err
+    assert "UserWarning" not in err
 
     for result in (alone, json.loads(out)):
         assert result["losses"] == expected["losses"] and len(result["losses"]) == 10

@@ -157,7 +157,8 @@ class Model(nn.Module):
         losses, guesses = zip(
             *(_run(head, targets.numel() > HEAD_ROWS, *chunk) for chunk in chunks), strict=True
         )
-        return torch.cat(losses).view_as(targets), torch.cat(guesses).view_as(targets)
+        # FSDP warns of wrong gradients if the losses are a view.
+        return torch.cat(losses).view_as(targets).clone(), torch.cat(guesses).view_as(targets)
 
 
 def _norm(config: DeepseekV3Config) -> nn.Module:
