@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Se
 from dataclasses import astuple, replace
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self, TypedDict, Unpack
+from typing import Any, Self, TypedDict, Unpack, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from kp.engine import cost
 from kp.engine.host import Host, WorkerReport
 from kp.engine.load_file import add_load
 from kp.engine.loop import Engine, Hosts
-from kp.engine.options import Options
+from kp.engine.options import Device, Options
 from kp.engine.sequence import Scoring
 from kp.engine.spreading import routers_of
 from kp.engine.stats import ExpertLoad, Stats
@@ -27,7 +27,7 @@ from kp.errors import KpError
 from kp.ops import Format, Precision
 from kp.prepare import Preparer
 from kp.reply import Reply
-from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, SamplingParams
+from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, SamplingParams, check_choice
 from kp.text.messages import check as check_messages
 from kp.text.tokenizer import Tokenizer
 from kp.text.tools import Tools
@@ -43,7 +43,7 @@ class ChatOptions(TypedDict, total=False):
 
 
 class LLM:
-    """A model loaded into worker processes. Threads may share it; their requests are batched together."""
+    """A model loaded into worker processes, or a GPU. Threads may share it; their requests run together."""
 
     def __init__(
         self,
@@ -52,6 +52,7 @@ class LLM:
         workers: int | None = None,
         threads: int | None = None,
         *,
+        device: Device = "cpu",
         kv: Format | None = None,
         max_context: int | None = None,
         cache_tokens: int | None = None,
@@ -66,6 +67,7 @@ class LLM:
     ) -> None:
         balancing = expert_load, expert_copies, record_load, _uniform_routing
         options = Options(weights, kv, placement, max_context, cache_tokens, *balancing, speculate)
+        check_choice("device", device, get_args(Device))
         folder = locate(model)
         self._config = Config.load(folder)
         try:
@@ -75,18 +77,23 @@ class LLM:
         tokenizer = Tokenizer.load(folder)
         refuse_download(model, self._config.values)
         options = replace(options, weights=stored_weights(folder, weights))
-        if record_load is not None:  # found now if it cannot be written
+        recorded = None
+        if record_load is not None and device == "cpu":  # found now if it cannot be written
             layers = routers_of(self._config).items()
-            record_load = add_load(record_load, {name: np.zeros((r.experts,) * 2, int) for name, r in layers})
+            recorded = add_load(record_load, {name: np.zeros((r.experts,) * 2, int) for name, r in layers})
         self.host: Hosts
-        if hosts is None:
+        if device == "cuda":
+            from kp.cuda.host import GpuHost
+
+            self.host = GpuHost(model, self._config, options, workers, threads, hosts)
+        elif hosts is None:
             self.host = Host.alone(model, self._config, options, workers, threads)
         else:
             from kp.cluster.cluster import Cluster
 
             self.host = Cluster(model, self._config, options, workers, threads, hosts)
         self._engine = Engine(self.host, bool(prefix_cache), Reply.masks)
-        self._close = weakref.finalize(self, self._engine.close, record_load)
+        self._close = weakref.finalize(self, self._engine.close, recorded)
         self.vocab_size = self.host.blueprint.vocab_size
         self.max_context = self.host.blueprint.max_context
         self._preparer = Preparer(self._config, tokenizer, self.host.blueprint)

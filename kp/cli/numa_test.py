@@ -19,6 +19,7 @@ def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
     from kp.measure import agreement
     from kp.numa.topology import Topology
 
+    model.require_cpu("numa-test")
     if model.workers is not None and model.workers < 2:
         raise KpError(f"--workers is {model.workers}, which leaves nothing to compare; give 2 or more.")
 

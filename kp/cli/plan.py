@@ -45,6 +45,7 @@ def plan(
     from kp.engine.spreading import Machine, fullest
     from kp.engine.traffic import Link, traffic
 
+    model.require_cpu("plan")
     folder, config = _read_config(model.model)
     longest = model.max_context or models.build(config).max_context
     if max(context, prompt) > longest:
