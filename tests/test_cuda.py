@@ -85,7 +85,7 @@ def cpu_executor(program, capacity, checkpoint):
     [
         ("qwen2", {}),
         ("qwen3", {"head_dim": 128, "hidden_size": 4200, "intermediate_size": 2200}),
-        ("llama", {"head_dim": 256, "num_attention_heads": 18, "num_key_value_heads": 1}),
+        ("llama", {"hidden_size": 144, "head_dim": 256, "num_attention_heads": 18, "num_key_value_heads": 1}),
     ],
     ids=["biased", "normed-and-wide", "one-large-group"],
 )

@@ -79,7 +79,7 @@ class Allocation:
         self.free = weakref.finalize(self, runtime.free, self.address)
         self.free.atexit = False
         runtime.memset(self.address, 0, size_bytes)
-        runtime.deviceSynchronize()
+        runtime.streamSynchronize(0)
 
 
 def pinned(shape: tuple[int, ...], dtype: Any) -> NDArray[Any]:

@@ -86,7 +86,7 @@ KERNEL(32 * WARPS) attend(
 ) {
     const int lane = threadIdx.x % 32, quarter = lane % 4, group = output.heads / kv_heads, splits = output.splits;
     const int task = count * splits - 1 - int(blockIdx.y * WARPS + threadIdx.x / 32);  // the longest first
-    if (task < 0) return await_inputs();
+    if (task < 0) return;
     const int2 tile = tiles ? tiles[task / splits] : int2{task / splits, 1};
     const int split = task % splits, kv_head = blockIdx.x % kv_heads, member = blockIdx.x / kv_heads;
     const Row last = rows[tile.x + tile.y - 1];
@@ -96,9 +96,9 @@ KERNEL(32 * WARPS) attend(
         const CACHED* span = span_from(start);
         for (int i = 8 * VALUES * lane; i < 2 * SPAN * HEAD; i += 8 * VALUES * 32) prefetch(span + i);
     };
+    if (split * SPAN > last.position) return;  // at once, which makes room for those with work
     announce(split * SPAN);
     await_inputs();
-    if (split * SPAN > last.position) return;
 
     int row[2], head[2], position[2];  // of this lane's two queries. One that is absent has head -1
     uint4 q[2][DEPTHS] = {};

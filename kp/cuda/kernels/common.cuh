@@ -32,7 +32,7 @@ INLINE size_t place_of(const int* step, const Row& row, int position) {
 }
 
 // From Hopper on, a kernel starts while those before it still run, and may read weights and the step's rows.
-// Every block calls this before it touches anything else, or leaves: that is what orders the chain.
+// A thread calls this before it touches anything else. One of every kernel must, since that orders the chain.
 INLINE void await_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.launch_dependents;");
