@@ -31,6 +31,8 @@ from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, Sam
 from kp.text.messages import check as check_messages
 from kp.text.tokenizer import Tokenizer
 from kp.text.tools import Tools
+lazy from kp.cluster.cluster import Cluster
+lazy from kp.cuda.host import GpuHost
 
 
 class ChatOptions(TypedDict, total=False):
@@ -83,14 +85,10 @@ class LLM:
             recorded = add_load(record_load, {name: np.zeros((r.experts,) * 2, int) for name, r in layers})
         self.host: Hosts
         if device == "cuda":
-            from kp.cuda.host import GpuHost
-
             self.host = GpuHost(model, self._config, options, workers, threads, hosts)
         elif hosts is None:
             self.host = Host.alone(model, self._config, options, workers, threads)
         else:
-            from kp.cluster.cluster import Cluster
-
             self.host = Cluster(model, self._config, options, workers, threads, hosts)
         self._engine = Engine(self.host, bool(prefix_cache), Reply.masks)
         self._close = weakref.finalize(self, self._engine.close, recorded)
@@ -167,7 +165,7 @@ class LLM:
 
     def stream(
         self, messages: Prompt, params: SamplingParams | None = None, **options: Unpack[ChatOptions]
-    ) -> Generator[Piece, None, None]:
+    ) -> Generator[Piece]:
         """Answer a conversation, or continue a raw prompt, piece by piece. Closing the generator cancels."""
         return self._pieces(self.prepare(messages, params, **options))
 
@@ -230,7 +228,7 @@ class LLM:
                 sequence.cancel()
         return [done for index in sorted(results) if (done := _or_raise(results[index]).completion)]
 
-    def _pieces(self, request: Request) -> Generator[Piece, None, None]:
+    def _pieces(self, request: Request) -> Generator[Piece]:
         results: SimpleQueue[Piece | BaseException] = SimpleQueue()
         handle = self.submit(request, results.put, results.put)
         try:

@@ -59,13 +59,13 @@ class Tensor:
     heads: int = 1
     pitch: int = 0  # from one head to the next
 
-    def columns(self, start: int, stop: int) -> "Tensor":
+    def columns(self, start: int, stop: int) -> Tensor:
         return replace(self, offset=self.offset + start, width=stop - start)
 
-    def split(self, width: int) -> "Tensor":
+    def split(self, width: int) -> Tensor:
         return replace(self, width=width, heads=self.width // width, pitch=width)
 
-    def some(self, heads: range) -> "Tensor":
+    def some(self, heads: range) -> Tensor:
         return replace(self, offset=self.offset + heads.start * self.pitch, heads=len(heads))
 
 
@@ -78,10 +78,10 @@ class Block(NamedTuple):
     columns: range
     transposed: bool = False
 
-    def take_rows(self, start: int, stop: int, step: int = 1) -> "Block":
+    def take_rows(self, start: int, stop: int, step: int = 1) -> Block:
         return self._replace(rows=self.rows[start:stop:step])
 
-    def take_columns(self, part: range) -> "Block":
+    def take_columns(self, part: range) -> Block:
         return self._replace(columns=self.columns[part.start : part.stop])
 
     @property

@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Mapping, Sequence, Set
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kp.checkpoint.config import Config
 from kp.engine.blueprint import STEP_OUTPUTS, Blueprint
@@ -13,9 +13,7 @@ from kp.text.parser import Syntax
 from kp.text.schema import plain_json
 from kp.text.tokenizer import Tokenizer
 from kp.text.tools import Tools
-
-if TYPE_CHECKING:
-    from kp.text.grammar import Compiler, Grammar
+lazy from kp.text.grammar import Compiler, Grammar
 
 # No token is this long on average, so a longer text is refused without tokenizing it.
 _MOST_CHARACTERS_PER_TOKEN = 128
@@ -69,12 +67,10 @@ class Preparer:
         )
         return Request(tokens, params, syntax, self._grammar(syntax, params), self.limits)
 
-    def _grammar(self, syntax: Syntax, params: SamplingParams) -> "Grammar | None":
+    def _grammar(self, syntax: Syntax, params: SamplingParams) -> Grammar | None:
         schema, tools = params.json_schema, syntax.tools
         if schema is None and params.regex is None and not (tools and (tools.required or tools.strict)):
             return None
-        from kp.text.grammar import Compiler
-
         with self._making_compiler:
             if self._compiler is None:
                 self._compiler = Compiler(

@@ -50,7 +50,7 @@ class Reply:
             self.sequence.restrict([self._grammar.mask if self._grammar else b""])
 
     @staticmethod
-    def masks(replies: list["Reply"]) -> list[list[bytes]]:
+    def masks(replies: list[Reply]) -> list[list[bytes]]:
         """The engine's `Masks`."""
         drafts = {reply: reply._draft() for reply in replies}
         masks = {reply: [b""] * (1 + len(draft)) for reply, draft in drafts.items()}

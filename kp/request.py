@@ -127,7 +127,7 @@ class SamplingParams:
     def stop_strings(self) -> tuple[str, ...]:
         return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
 
-    def with_defaults(self, generation: Mapping[str, Any]) -> "SamplingParams":
+    def with_defaults(self, generation: Mapping[str, Any]) -> SamplingParams:
         """Fill what is unset from a generation_config.json."""
         defaults = _NEUTRAL | {
             name: generation[name] for name in _NEUTRAL if generation.get(name) is not None
@@ -147,11 +147,11 @@ class Request:
     token_ids: tuple[int, ...]
     params: SamplingParams  # with the model's defaults filled in
     # The rest is the LLM's own.
-    syntax: "Syntax" = field(repr=False)
-    grammar: "Grammar | None" = field(repr=False)
+    syntax: Syntax = field(repr=False)
+    grammar: Grammar | None = field(repr=False)
     checked_for: tuple[int, int] = field(repr=False)  # a vocabulary's size, and a context's
 
-    def with_seed(self, seed: int | None) -> "Request":
+    def with_seed(self, seed: int | None) -> Request:
         return replace(self, params=replace(self.params, seed=seed))
 
 

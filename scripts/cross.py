@@ -1,4 +1,4 @@
-"""Builds the core with any compiler, and gives an x86 Debian or Ubuntu machine an aarch64 Python.
+"""Builds the core with any compiler, and gives an x86 Debian machine an aarch64 Python.
 
 Nothing is installed: all of it lies in build/cross, which may be deleted.
 """
@@ -21,7 +21,8 @@ from kp import KpError
 ROOT = Path(__file__).resolve().parents[1]
 CACHE = ROOT / "build/cross"
 ARM_GCC = "aarch64-linux-gnu-gcc"
-_DEBS = "python3-minimal", "libpython3-dev", "libstdc++6"
+_PYTHON, _SUITE = "python3.15", "forky"  # the first Debian that has it
+_DEBS = f"{_PYTHON}-minimal", f"lib{_PYTHON}-dev", "libstdc++6"
 _WHEELS = "ml_dtypes", "numpy", "psutil", "pytest", "safetensors", "tokenizers"  # all that the guests import
 _NEVER_IMPORTED = "/(tests?|huggingface_hub|lexers|http[^/]*2|fsspec|anyio|f2py|lib2to3)/"
 
@@ -35,29 +36,36 @@ def run(*command: str | Path, env: Mapping[str, str] = {}, remedy: str = "see it
     return done.stdout
 
 
+def _release() -> str:
+    return platform.freedesktop_os_release()["VERSION_CODENAME"]
+
+
 @contextmanager
-def _downloaded(packages: Sequence[str], settings: Mapping[str, str], remedy: str) -> Iterator[list[Path]]:
+def _downloaded(packages: Sequence[str], suite: str, architecture: str, remedy: str) -> Iterator[list[Path]]:
     """Packages from the machine's own mirror. apt keeps its state apart, and installs nothing."""
     CACHE.mkdir(parents=True, exist_ok=True)
+    listed = run("apt-get", "indextargets", "--no-release-info", "--format=$(RELEASE) $(REPO_URI)")
+    mirrors = {line.split()[1] for line in listed.splitlines() if line.split()[0] == _release()}
     with TemporaryDirectory(dir=CACHE) as state:
         for folder in ("lists", "archives"):
             Path(state, folder, "partial").mkdir(parents=True)
         Path(state, "status").touch()
-        places = {"Dir::State": state, "Dir::State::status": f"{state}/status", "Dir::Cache": state}
-        apt = ["apt-get", "--yes", *(f"-o{name}={value}" for name, value in {**settings, **places}.items())]
-        # It fails if any one source lacks the architecture.
-        subprocess.run([*apt, "-oAcquire::Languages=none", "update"], capture_output=True)
+        Path(state, "sources.list").write_text("".join(f"deb {mirror} {suite} main\n" for mirror in mirrors))
+        settings = {"Dir::Etc::SourceList": f"{state}/sources.list", "Dir::Etc::SourceParts": os.devnull}
+        settings |= dict.fromkeys(("APT::Architecture", "APT::Architectures"), architecture)
+        settings |= {"Dir::State": state, "Dir::State::status": f"{state}/status", "Dir::Cache": state}
+        apt = ["apt-get", "--yes", *(f"-o{name}={value}" for name, value in settings.items())]
+        run(*apt, "-oAcquire::Languages=none", "update", remedy=remedy)
         run(*apt, "install", "--download-only", "--no-install-recommends", *packages, remedy=remedy)
         yield list(Path(state).glob("archives/*.deb"))
 
 
 def sysroot() -> Path:
-    """The distribution's own arm64 Python, unpacked."""
-    root, unfinished = CACHE / "root", CACHE / "root.partial"
+    """Debian's arm64 Python, unpacked."""
+    root, unfinished = CACHE / _PYTHON, CACHE / "partial"
     if not root.exists():
-        arm = dict.fromkeys(("APT::Architecture", "APT::Architectures"), "arm64")
-        remedy = "give apt a source of arm64 packages (Ubuntu keeps them in its ports archive)"
-        with _downloaded(_DEBS, arm, remedy) as packages:
+        remedy = f"give apt a Debian mirror that has {_SUITE}, and update debian-archive-keyring"
+        with _downloaded(_DEBS, _SUITE, "arm64", remedy) as packages:
             for package in packages:
                 run("dpkg-deb", "--extract", package, unfinished)
         if not (unfinished / "lib").exists():  # where /usr is merged, base-files would bring this link
@@ -76,21 +84,16 @@ def qemu_for_sme() -> str:
     if qemu_version("qemu-aarch64") >= 9:
         return "qemu-aarch64"
     if not qemu.exists():
-        release = platform.freedesktop_os_release()["VERSION_CODENAME"]
-        listed = run("apt-get", "indextargets", "--no-release-info", "--format=$(RELEASE) $(REPO_URI)")
-        mirrors = {line.split()[1] for line in listed.splitlines() if line.split()[0] == release}
         qemu.parent.mkdir(parents=True, exist_ok=True)
-        sources = CACHE / "qemu/backports.list"
-        sources.write_text("".join(f"deb {mirror} {release}-backports main\n" for mirror in mirrors))
-        settings = {"Dir::Etc::SourceList": str(sources), "Dir::Etc::SourceParts": os.devnull}
-        with _downloaded(["qemu-user"], settings, "put qemu-aarch64 9 or newer on the PATH") as packages:
+        remedy = "put qemu-aarch64 9 or newer on the PATH"
+        with _downloaded(["qemu-user"], f"{_release()}-backports", "amd64", remedy) as packages:
             unpack = 'dpkg-deb --fsys-tarfile "$0" | tar -x --occurrence -C "$1" ./usr/bin/qemu-aarch64'
             run("sh", "-c", unpack, *packages, CACHE / "qemu")
     return str(qemu)
 
 
 def arm_python() -> Path:
-    return (sysroot() / "usr/bin/python3").resolve()
+    return sysroot() / "usr/bin" / _PYTHON
 
 
 def wheels() -> Path:

@@ -1,4 +1,4 @@
-"""Tests every Arm path, and the choice among x86's, under qemu on an x86 Debian or Ubuntu machine.
+"""Tests every Arm path, and the choice among x86's, under qemu on an x86 Debian machine.
 
     sudo apt-get install gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user
     .venv/bin/python scripts/emulate.py [--compiler COMMAND] [PYTEST ARGUMENTS]

@@ -42,7 +42,7 @@ class Connection(asyncio.Protocol):
         self._parser = httptools.HttpResponseParser(cast(Any, self))
 
     @classmethod
-    async def open(cls, url: str, body: bytes) -> "Connection":
+    async def open(cls, url: str, body: bytes) -> Connection:
         parts = urlsplit(url)
         secure = parts.scheme == "https"
         _, self = await asyncio.get_running_loop().create_connection(

@@ -14,12 +14,13 @@ is_current() { [[ -x $python && -f .venv/$1.stamp && $(<".venv/$1.stamp") == "$2
 begin() { echo "kp: $2"; rm -f ".venv/$1.stamp"; }
 finish() { echo "$2" >".venv/$1.stamp"; }
 pip_install() { $python -m pip install --quiet --disable-pip-version-check "$@"; }
+is_recent() { "$1" -c 'import sys; sys.exit(sys.version_info < (3, 15))' 2>/dev/null; }
 built_modules() { find kp -maxdepth 1 -name '_kernels_*.so' | LC_ALL=C sort; }
 
 find_python() {
   local candidate
-  for candidate in ${PYTHON:-python3 python3.14 python3.13 python3.12 python3.11 python}; do
-    if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+  for candidate in ${PYTHON:-python3 python3.15 python}; do
+    if is_recent "$candidate"; then
       echo "$candidate"
       return
     fi
@@ -40,9 +41,9 @@ PY
 }
 
 ensure_venv() {
-  $python -m pip --version &>/dev/null && return
+  is_recent $python && $python -m pip --version &>/dev/null && return
   local base
-  base=$(find_python) || fail "Python 3.11 or newer is missing; install it, or set PYTHON to its path."
+  base=$(find_python) || fail "Python 3.15 or newer is missing; install it, or set PYTHON to its path."
   check_toolchain "$base"
   "$base" -c 'import ensurepip, venv' 2>/dev/null ||
     fail "Python's venv module is missing; install it (Debian: python3-venv)."

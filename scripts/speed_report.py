@@ -46,7 +46,7 @@ def load(path: Path) -> Results:
         results: Results = json.loads(path.read_text())
         if results["format_version"] == FORMAT_VERSION:
             return results
-    except (ValueError, KeyError, TypeError):
+    except ValueError, KeyError, TypeError:
         pass
     raise KpError(f"{path} holds no results of format {FORMAT_VERSION}; give another --results file.")
 

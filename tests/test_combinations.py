@@ -99,7 +99,7 @@ def test_a_combination_is_right_or_refused_by_name(drafting, eager, tmp_path, se
     settings = draw.sample(SETTINGS, len(SETTINGS))
     with LLM(model, **options) as llm:
         guess_among_few(llm, draw)
-        requests = [*map(llm.prepare, prompts, settings)]
+        requests = [*map(llm.prepare, prompts, settings, strict=True)]
         together = llm._run(requests)
         alone = [llm._run([request])[0] for request in requests]  # with other drafts, hosts and cache hits
         stats = llm.stats()
@@ -110,7 +110,7 @@ def test_a_combination_is_right_or_refused_by_name(drafting, eager, tmp_path, se
     assert stats.held_tokens == 0 and bool(stats.accepted_tokens) == (options["speculate"] != "off")
     assert options["prefix_cache"] or not any(answer.usage.cached_tokens for answer in together + alone)
     wholes = [prompt + answer.token_ids for prompt, answer in zip(prompts, together, strict=True)]
-    errors = [*map(tiny.decode_errors, together, tiny.oracle_logits(floats, wholes))]
+    errors = [*map(tiny.decode_errors, together, tiny.oracle_logits(floats, wholes), strict=True)]
     formats = {options["weights"], options["kv"]}
     if "index_topk" in tiny.CONFIGS[name] and formats != {"fp32"}:
         formats.add("int8")  # as an indexer's keys usually are; any rounding makes it swap choices

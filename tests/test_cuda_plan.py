@@ -85,7 +85,7 @@ def test_a_packed_model_is_refused():
     ("line", "message"),
     [
         ("os.environ['CUDA_VISIBLE_DEVICES'] = ''", "no NVIDIA GPU"),
-        ("sys.modules['cupy'] = None", "kp[cuda]"),
+        ("sys.modules['cupy'] = None", "cuda extra"),
     ],
 )
 def test_a_missing_gpu_or_extra_is_one_line(checkpoint, python, line, message):

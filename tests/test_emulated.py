@@ -153,7 +153,7 @@ def test_deepseek_on_two_workers_matches_transformers(run, cpu, weights, checkpo
     expected = tiny.oracle_logits(model, [a + b.token_ids for a, b in zip(prompts, completions, strict=True)])
     errors = [
         tiny.row_errors(logits, expected[0][: len(logits)]),
-        *map(tiny.decode_errors, completions, expected),
+        *map(tiny.decode_errors, completions, expected, strict=True),
     ]
     worst = max(map(np.max if weights == "fp32" else np.median, errors))
     print(f"{chosen}, {weights}: {worst:.1e}")

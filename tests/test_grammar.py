@@ -27,7 +27,7 @@ class Closed(BaseModel):
 
 class Place(Closed):
     name: str = Field(max_length=4)
-    within: "Place | None" = None
+    within: Place | None = None
 
 
 class Trip(Closed):

@@ -32,7 +32,7 @@ def errors(llm, oracle_folder, prompts, new_tokens=10):
         with tiny.close_calls(reversed_rows) as close:
             expected = tiny.oracle_logits(oracle_folder, wholes)
         prefill = [tiny.row_errors(a, b[: len(a)]) for a, b in zip(prefills, expected, strict=True)]
-        decode = list(map(tiny.decode_errors, completions, expected))
+        decode = list(map(tiny.decode_errors, completions, expected, strict=True))
         wrong = (np.append(a[:-1], b) > FP32_BOUND / 10 for a, b in zip(prefill, decode, strict=True))
         firsts = {(len(rows) + 1, rows.argmax()) for rows in wrong}
         if firsts & close <= reversed_rows:

@@ -69,7 +69,10 @@ def test_every_split_of_the_text_reads_as_the_whole(name):
         assert read(syntax, stop, text) == whole, text
         for _ in range(3):
             cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randrange(30)))
-            assert read(syntax, stop, map(text.__getitem__, map(slice, [0, *cuts], [*cuts, None]))) == whole
+            assert (
+                read(syntax, stop, map(text.__getitem__, map(slice, [0, *cuts], [*cuts, None], strict=True)))
+                == whole
+            )
         for cut in range(len(text) if trial < 5 else 0):
             assert read(syntax, stop, [text[:cut], text[cut:]]) == whole
         if not (syntax.reasoning or stop or whole[2]):

@@ -165,7 +165,7 @@ def test_run_shows_the_prompt_that_it_supplies(
 
 @pytest.mark.parametrize(
     ("variables", "cause"),
-    [({"PYTHON": "no-python"}, "Python 3.11"), ({"PYTHON": sys.executable, "CC": "no-cc"}, "compiler no-cc")],
+    [({"PYTHON": "no-python"}, "Python 3.15"), ({"PYTHON": sys.executable, "CC": "no-cc"}, "compiler no-cc")],
 )
 def test_run_names_a_missing_tool(checkout: Checkout, variables: dict[str, str], cause: str) -> None:
     shutil.rmtree(checkout.root / ".venv")

@@ -345,7 +345,7 @@ def covers(whole, part):
     if isinstance(part, dict):
         return all(covers(whole.get(name), value) for name, value in part.items())
     if isinstance(part, list):
-        return len(whole) == len(part) and all(map(covers, whole, part))
+        return len(whole) == len(part) and all(map(covers, whole, part, strict=True))
     return whole == part or str(part).startswith(("rs_", "msg_", "fc_"))
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kp.batch.ledger import Ledger
 from kp.batch.progress import Progress
@@ -16,9 +16,8 @@ from kp.batch.results import Results
 from kp.batch.rows import Row, Settings, arguments, openai_body
 from kp.errors import KpError, WorkerError
 from kp.request import Completion, Handle, Piece
-
-if TYPE_CHECKING:
-    from kp.llm import LLM
+lazy from kp.llm import LLM
+lazy from kp.server.batch import parse
 
 _QUEUED = 256  # requests kept waiting beyond those that run: enough to refill a host twice
 _POLL_SECONDS = 0.2
@@ -54,7 +53,7 @@ class Job:
                 if row.fault:
                     self._fail(row, row.fault)
 
-    def run(self, llm: "LLM") -> None:
+    def run(self, llm: LLM) -> None:
         self.progress.start()
         rows = (row for row in self._ledger.pending() if not row.fault)
         while self.unfinished:
@@ -69,12 +68,10 @@ class Job:
                     self._record(*self._ends.get_nowait())
             self.progress.tick()
 
-    def _start(self, llm: "LLM", row: Row) -> int:
+    def _start(self, llm: LLM, row: Row) -> int:
         """Returns the number of requests submitted."""
         try:
             if row.is_openai:
-                from kp.server.batch import parse
-
                 call = parse(llm, row.asked["url"], openai_body(row.asked, self._settings))
                 flight, requests = _Flight(row, call.response), call.requests
             else:

@@ -90,7 +90,7 @@ def _object(number: int, text: str) -> Record:
         fields = json.loads(text)
     except json.JSONDecodeError as error:
         cause = f"not JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         cause = "JSON with too long a number or too deep a nest"
     else:
         if isinstance(fields, dict):

@@ -5,12 +5,10 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from kp.checkpoint.files import read_json
 from kp.errors import KpError
-
-T = TypeVar("T")
 
 # Rotary settings that older configs keep at the top level.
 _LOOSE_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
@@ -34,7 +32,7 @@ class Config:
             object.__setattr__(self, "values", outer | inner)
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "Config":
+    def load(cls, folder: str | os.PathLike[str]) -> Config:
         path = Path(folder, "config.json")
         if not os.path.exists(path):
             raise KpError(f"{folder} has no config.json; give a model folder in Hugging Face format.")
@@ -62,13 +60,13 @@ class Config:
     def text(self, key: str, default: str | None = None) -> str:
         return self._get(key, default, "a string", lambda v: type(v) is str)
 
-    def listed(self, key: str, kind: type[T]) -> list[T]:
+    def listed[T](self, key: str, kind: type[T]) -> list[T]:
         """Empty if it is absent."""
         wanted = f"a list of {'strings' if kind is str else 'whole numbers'}"
         return self._get(key, [], wanted, lambda v: type(v) is list and all(type(item) is kind for item in v))
 
     @property
-    def rope(self) -> "Config":
+    def rope(self) -> Config:
         """The rotary settings under their current names, always with rope_type and rope_theta."""
         values: dict[str, Any] = {"rope_type": "default", "rope_theta": 10000.0}
         values |= {key: self.values[key] for key in _LOOSE_ROPE_KEYS if self.values.get(key) is not None}
@@ -91,7 +89,7 @@ class Config:
             ids.update(token for token in listed if token >= 0)  # some configs write -1 for none
         return frozenset(ids)
 
-    def _get(self, key: str, default: T | None, wanted: str, valid: Callable[[Any], bool]) -> T:
+    def _get[T](self, key: str, default: T | None, wanted: str, valid: Callable[[Any], bool]) -> T:
         value: T | None = self.values.get(key)
         if value is None:
             if default is None:

@@ -194,7 +194,7 @@ def declared_4_bit(config: Mapping[str, Any]) -> Callable[[str], bool] | None:
         return None
     try:
         wanted, left = pattern(targets), pattern([declared.get("ignore"), ["re:.*embed_tokens"]])
-    except (re.error, TypeError, AttributeError):
+    except re.error, TypeError, AttributeError:
         raise KpError(
             "quantization_config in config.json has a broken list of targets or ignore; fix it."
         ) from None

@@ -6,6 +6,9 @@ from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+lazy from huggingface_hub import RepoFile, errors, list_repo_tree, snapshot_download
+lazy from huggingface_hub.constants import HF_HUB_CACHE
+
 from kp.checkpoint.files import (
     INDEX,
     MANIFEST,
@@ -75,8 +78,6 @@ def _cached(name: str, patterns: list[str], weights: Wanted) -> Path | None:
 
     Reads the cache directly, since importing the hub's client takes longer than loading a small model.
     """
-    from huggingface_hub.constants import HF_HUB_CACHE
-
     repo = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
     if not (repo / "refs/main").exists():
         return None
@@ -103,8 +104,6 @@ def _top_level(files: Collection[str]) -> set[str]:
 
 def _fetch(name: str, patterns: list[str], weights: Wanted) -> Path:
     """Download what the cache lacks. Files that an interrupted run finished are kept."""
-    from huggingface_hub import RepoFile, errors, list_repo_tree, snapshot_download
-
     try:
         folder = Path(snapshot_download(name, allow_patterns=patterns))
         if not (folder / "config.json").exists():

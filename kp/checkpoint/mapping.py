@@ -121,6 +121,6 @@ class TensorFile:
                 if (type(entry["dtype"]), type(entry["shape"])) != (str, list) or not counts or begin > end:
                     raise ValueError(entry)
                 data_bytes = max(data_bytes, end)
-        except (ValueError, TypeError, KeyError, AttributeError):
+        except ValueError, TypeError, KeyError, AttributeError:
             raise self.damaged("its header is malformed") from None
         return data_bytes

@@ -32,7 +32,7 @@ class Matrix(NamedTuple):
         block = self.block
         return (block.columns, block.rows) if block.transposed else (block.rows, block.columns)
 
-    def widened(self) -> "Matrix":
+    def widened(self) -> Matrix:
         """With all the tensor's outputs."""
         block = self.block
         if block.transposed:

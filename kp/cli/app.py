@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Callable
 from typing import Annotated, cast
+lazy from importlib.metadata import version
 
 import typer
 
@@ -72,8 +73,6 @@ def _with_command(arguments: list[str]) -> list[str]:
 
 def _write_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
         write(f"kp {version('kp')}")
         raise typer.Exit
 

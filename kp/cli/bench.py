@@ -2,16 +2,16 @@
 
 import os
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Option
 
 from kp.cli.options import JsonFlag, ModelOptions
 from kp.cli.output import format_limits, note, write, write_json, write_table
 from kp.errors import KpError, format_bytes
-
-if TYPE_CHECKING:
-    from kp.measure.speed import Round
+lazy from kp.engine.blueprint import STEP_OUTPUTS
+lazy from kp.engine.host import pss_bytes
+lazy from kp.measure.speed import Round, measure, medians, warm_up
 
 _SPARE_TOKENS = 128  # for each request: the rest of its last page, and the page that the scheduler keeps free
 
@@ -31,9 +31,6 @@ def bench(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure prefill and decode speed on random tokens, none of them prefilled from the prefix cache."""
-    from kp.engine.host import pss_bytes
-    from kp.measure.speed import measure, medians, warm_up
-
     hosts = model.host_count
     sizes = _batch_sizes(batch or ["1"], hosts)
     if uniform_routing and model.record_load:
@@ -85,8 +82,6 @@ def bench(
 
 
 def _batch_sizes(flags: list[str], hosts: int) -> list[int]:
-    from kp.engine.blueprint import STEP_OUTPUTS
-
     most = hosts * STEP_OUTPUTS
     words = [word.strip() for word in ",".join(flags).split(",")]
     if not all(word in map(str, range(1, most + 1)) for word in words):
@@ -94,7 +89,7 @@ def _batch_sizes(flags: list[str], hosts: int) -> list[int]:
     return list(dict.fromkeys(map(int, words)))
 
 
-def _write_speeds(results: dict[int, "Round"], tokens: dict[str, int]) -> None:
+def _write_speeds(results: dict[int, Round], tokens: dict[str, int]) -> None:
     write_table(
         ["work", "batch", "tokens/s", "ceiling", "share", "weights read", "drafts accepted"],
         (
@@ -113,7 +108,7 @@ def _write_speeds(results: dict[int, "Round"], tokens: dict[str, int]) -> None:
     )
 
 
-def _write_profiles(size: int, result: "Round") -> None:
+def _write_profiles(size: int, result: Round) -> None:
     for phase, seconds in result.profiles.items():
         total = sum(seconds.values())
         ranked = [*sorted(seconds.items(), key=lambda item: -item[1]), ("total", total)]

@@ -61,7 +61,7 @@ def _read_lines() -> Iterator[str]:
 
 
 def _take_turn(
-    llm: "LLM", params: SamplingParams, history: list[dict[str, str]], line: str
+    llm: LLM, params: SamplingParams, history: list[dict[str, str]], line: str
 ) -> list[dict[str, str]]:
     """Answer a line. Returns the two messages to remember, or none if no answer began."""
     said: list[str] = []

@@ -8,11 +8,14 @@ from dataclasses import asdict
 from typing import Annotated, Literal
 
 from typer import Argument, Option
+lazy from rich.console import Console
+lazy from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
 
 from kp.cli.options import JsonFlag
 from kp.cli.output import note, write, write_json
 from kp.errors import format_bytes
 from kp.ops import Precision
+lazy from kp.convert import convert as run
 
 _LINE_SECONDS = 10  # between lines of progress in a log
 
@@ -33,8 +36,6 @@ def convert(
     as_json: JsonFlag = False,
 ) -> None:
     """Pack a model so that it loads sooner, or rewrite it in bf16 or channel int8. Run it again to resume."""
-    from kp.convert import convert as run
-
     started = time.monotonic()
     with _bar() if sys.stderr.isatty() else _lines() as progress:
         report = run(source, destination, to, weights, threads, progress)
@@ -49,9 +50,6 @@ def convert(
 @contextmanager
 def _bar() -> Iterator[Callable[[int, int], None]]:
     """It appears with the first bytes, so that a download's own bars have the terminal until then."""
-    from rich.console import Console
-    from rich.progress import DownloadColumn, Progress, TransferSpeedColumn
-
     columns = *Progress.get_default_columns(), DownloadColumn(binary_units=True), TransferSpeedColumn()
     bar = Progress(*columns, console=Console(stderr=True), transient=True)
 

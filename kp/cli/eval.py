@@ -9,6 +9,9 @@ from typer import Argument, Option
 from kp.cli.options import JsonFlag, ModelOptions
 from kp.cli.output import note, write, write_json
 from kp.errors import KpError
+lazy from kp.checkpoint.store import stored_weights
+lazy from kp.measure.perplexity import cut_windows, score
+lazy from kp.text.tokenizer import Tokenizer
 
 CHARACTERS_PER_TOKEN = 32  # several times any usual text's, so --tokens is what ends the reading
 
@@ -24,10 +27,6 @@ def evaluate(
     as_json: JsonFlag = False,
 ) -> None:
     """Measure perplexity, and divergence from the float model."""
-    from kp.checkpoint.store import stored_weights
-    from kp.measure.perplexity import cut_windows, score
-    from kp.text.tokenizer import Tokenizer
-
     if model.max_context is not None and context > model.max_context:
         raise KpError(f"--context {context} is above --max-context {model.max_context}; change one of them.")
     content, unread = _read_start(text, tokens + 1)

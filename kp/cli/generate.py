@@ -14,6 +14,7 @@ from kp.cli.messages import checked, message, open_stdin, opening
 from kp.cli.options import JsonFlag, ModelOptions, SamplingOptions, SystemFlag
 from kp.cli.output import note, note_ending, write_answer, write_json
 from kp.errors import KpError
+lazy from kp.batch.job import open_job
 
 SOME_ROWS_FAILED = 3  # the exit status of a job that ran to its end, which 1 and 2 are not
 
@@ -87,8 +88,6 @@ def generate(
 
 
 def _answer_file(model: ModelOptions, files: FileOptions, settings: Settings) -> None:
-    from kp.batch.job import open_job
-
     assert files.source
     with open_job(files.source, files.form, files.target, settings, files.mix_settings, note) as job:
         if job.unfinished:

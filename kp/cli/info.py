@@ -5,14 +5,13 @@ from dataclasses import asdict
 from kp.cli.options import JsonFlag
 from kp.cli.output import format_cpus, format_limits, write, write_json, write_table
 from kp.errors import format_bytes
+lazy from kp.engine.cost import measure_limits
+lazy from kp.numa.health import Abilities, diagnose
+lazy from kp.numa.topology import Topology
 
 
 def info(as_json: JsonFlag = False) -> None:
     """Show this machine's nodes, instruction set and measured limits, and what is misconfigured."""
-    from kp.engine.cost import measure_limits
-    from kp.numa.health import Abilities, diagnose
-    from kp.numa.topology import Topology
-
     topology = Topology.read()
     nodes = topology.nodes
     abilities = Abilities.probe(nodes[0].id)

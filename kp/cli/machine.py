@@ -1,15 +1,13 @@
 """The flags that describe a machine to `kp plan`, in place of the one that it runs on."""
 
 from dataclasses import astuple, dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
 from kp.request import check_number
-
-if TYPE_CHECKING:
-    from kp.engine.cost import Limits
-    from kp.numa.topology import Seat, Topology
+lazy from kp.engine.cost import Limits, measure_limits
+lazy from kp.numa.topology import Seat, Topology
 
 # About one socket of a current server.
 _NODES, _CORES, _MEMORY_GIB, _BANDWIDTH_GB, _INT8_GOPS = 1, 32, 256, 200, 300
@@ -38,17 +36,13 @@ class MachineOptions:
     def described(self) -> bool:
         return any(astuple(self))
 
-    def topology(self, workers: int | None) -> "Topology":
-        from kp.numa.topology import Topology
-
+    def topology(self, workers: int | None) -> Topology:
         if not self.described:
             return Topology.read()
         size_bytes = int((self.memory or _MEMORY_GIB) * 2**30)
         return Topology.described(self.nodes or workers or _NODES, self.cores or _CORES, size_bytes)
 
-    def limits(self, seats: "list[Seat]") -> "Limits":
-        from kp.engine.cost import Limits, measure_limits
-
+    def limits(self, seats: list[Seat]) -> Limits:
         cpus, nodes = {cpu for seat in seats for cpu in seat.cpus}, {seat.node for seat in seats}
         if not self.described:
             return measure_limits([*cpus])

@@ -1,24 +1,21 @@
 """`kp numa-test`: several workers, checked against one."""
 
 from dataclasses import asdict, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from kp.cli.options import DefaultModelOptions, JsonFlag
 from kp.cli.output import format_cpus, note, write, write_json, write_table
 from kp.errors import KpError, format_bytes
-
-if TYPE_CHECKING:
-    from kp.llm import LLM
+lazy from kp.checkpoint.config import Config
+lazy from kp.checkpoint.hub import locate
+lazy from kp.checkpoint.store import stored_weights
+lazy from kp.llm import LLM
+lazy from kp.measure import agreement
+lazy from kp.numa.topology import Topology
 
 
 def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
     """Check several workers against one: by default one a node and at least two, in fp32 if that fits."""
-    from kp.checkpoint.config import Config
-    from kp.checkpoint.hub import locate
-    from kp.checkpoint.store import stored_weights
-    from kp.measure import agreement
-    from kp.numa.topology import Topology
-
     model.require_cpu("numa-test")
     if model.workers is not None and model.workers < 2:
         raise KpError(f"--workers is {model.workers}, which leaves nothing to compare; give 2 or more.")
@@ -64,7 +61,7 @@ def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
         raise KpError(f"{count} workers disagree with one; use --workers 1, and report this with `kp info`.")
 
 
-def _workers(llm: "LLM") -> list[dict[str, Any]]:
+def _workers(llm: LLM) -> list[dict[str, Any]]:
     return [asdict(worker) for host in llm.describe_workers() for worker in host]
 
 

@@ -9,7 +9,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, fields, is_dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -18,9 +18,9 @@ from kp.engine.options import CacheFormat, Device, Drafts, Options, PlacementCho
 from kp.errors import KpError
 from kp.ops import Precision
 from kp.request import SamplingParams
-
-if TYPE_CHECKING:
-    from kp.llm import LLM
+lazy from kp.checkpoint.hub import locate
+lazy from kp.llm import LLM
+lazy from kp.text.vocabulary import find_file
 
 DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 _MODEL_HELP = "A Hugging Face name (owner/model) or folder, or a folder from `kp convert`."
@@ -66,9 +66,7 @@ class ModelOptions:
     def host_count(self) -> int:
         return 1 if self.hosts is None else len(host_names(self.hosts))
 
-    def load(self, **overrides: Any) -> "LLM":
-        from kp.llm import LLM
-
+    def load(self, **overrides: Any) -> LLM:
         return LLM(**asdict(self) | overrides)
 
     def require_cpu(self, command: str) -> None:
@@ -80,9 +78,6 @@ class ModelOptions:
 
     def require_tokenizer(self) -> Path:
         """The model's folder. Refuses a model that cannot take text, before any weights are fetched."""
-        from kp.checkpoint.hub import locate
-        from kp.text.vocabulary import find_file
-
         folder = locate(self.model)
         if not find_file(folder):
             raise KpError(f"{self.model} has no tokenizer.json, so it cannot take text; add that file.")

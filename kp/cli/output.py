@@ -30,7 +30,7 @@ def write_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
     lines = [header, *([str(cell) for cell in row] for row in rows)]
     first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
     for name, *cells in lines:
-        write("  ".join([name.ljust(first), *map(str.rjust, cells, widths)]).rstrip())
+        write("  ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)]).rstrip())
 
 
 def format_cpus(cpus: Iterable[int]) -> str:
@@ -40,7 +40,7 @@ def format_cpus(cpus: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if run[1:] else str(run[0]) for run in runs)
 
 
-def format_limits(limits: "Limits") -> str:
+def format_limits(limits: Limits) -> str:
     return (
         f"{limits.bytes_per_second / 1e9:,.1f} GB/s from memory; {limits.int8_ops / 1e9:,.0f} Gop/s in int8, "
         f"{limits.bf16_ops / 1e9:,.0f} in bf16, {limits.float_ops / 1e9:,.0f} in fp32"
@@ -52,7 +52,7 @@ def note(text: str) -> None:
     print(" ".join(text.splitlines()).translate(_DROP_CONTROLS), file=sys.stderr, flush=True)
 
 
-def write_answer(pieces: Generator[Piece, None, None], said: list[str]) -> Completion:
+def write_answer(pieces: Generator[Piece], said: list[str]) -> Completion:
     """Print an answer as it comes, and its reasoning on stderr.
 
     If that is interrupted, the request ends and `said` holds what came of the answer.

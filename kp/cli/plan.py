@@ -4,7 +4,7 @@ from contextlib import suppress
 from dataclasses import asdict, replace
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Option
 
@@ -14,12 +14,19 @@ from kp.cli.output import format_limits, note, write, write_json, write_table
 from kp.engine.options import MOST_HOSTS
 from kp.errors import KpError, format_bytes
 from kp.request import check_number
-
-if TYPE_CHECKING:
-    from kp.checkpoint.config import Config
-    from kp.engine.blueprint import Blueprint
-    from kp.engine.cost import Limits
-    from kp.numa.topology import Topology
+lazy from kp import models
+lazy from kp.checkpoint.config import Config
+lazy from kp.checkpoint.files import read_json
+lazy from kp.checkpoint.formats import refuse_declared_format
+lazy from kp.checkpoint.hub import locate
+lazy from kp.checkpoint.store import stored_weights
+lazy from kp.checkpoint.tensors import Checkpoint
+lazy from kp.engine import forecast
+lazy from kp.engine.blueprint import Blueprint
+lazy from kp.engine.cost import Limits, Load
+lazy from kp.engine.spreading import Machine, fullest
+lazy from kp.engine.traffic import Link, traffic
+lazy from kp.numa.topology import Topology
 
 
 def plan(
@@ -36,15 +43,6 @@ def plan(
 
     MODEL may be a config.json, and --hosts a number of equal machines.
     """
-    from kp import models
-    from kp.checkpoint.formats import refuse_declared_format
-    from kp.checkpoint.store import stored_weights
-    from kp.checkpoint.tensors import Checkpoint
-    from kp.engine import forecast
-    from kp.engine.cost import Load
-    from kp.engine.spreading import Machine, fullest
-    from kp.engine.traffic import Link, traffic
-
     model.require_cpu("plan")
     folder, config = _read_config(model.model)
     longest = model.max_context or models.build(config).max_context
@@ -89,20 +87,14 @@ def plan(
         note(f"kp: {error}")
 
 
-def _read_config(model: str) -> tuple[Path, "Config"]:
-    from kp.checkpoint.config import Config
-    from kp.checkpoint.files import read_json
-    from kp.checkpoint.hub import locate
-
+def _read_config(model: str) -> tuple[Path, Config]:
     if (path := Path(model).expanduser()).suffix == ".json" and not path.is_dir():
         return path.parent, Config(read_json(path), source=str(path))
     folder = locate(model)
     return folder, Config.load(folder)
 
 
-def _memory(blueprint: "Blueprint", front_end_bytes: int) -> dict[str, Any]:
-    from kp.engine.forecast import holding
-
+def _memory(blueprint: Blueprint, front_end_bytes: int) -> dict[str, Any]:
     footprints, design = blueprint.footprints(), blueprint.design
     spare = blueprint.spare_bytes()
     return {
@@ -113,7 +105,7 @@ def _memory(blueprint: "Blueprint", front_end_bytes: int) -> dict[str, Any]:
         "fits": spare >= 0,
         "shortfall_bytes_per_worker": max(-spare, 0),
         "workers": [
-            {"node": seat.node, "threads": len(seat.cpus), **asdict(holding(layout))}
+            {"node": seat.node, "threads": len(seat.cpus), **asdict(forecast.holding(layout))}
             | {
                 f"{part}_bytes": size
                 for part, size in (asdict(footprint) | {"total": footprint.total}).items()
@@ -127,7 +119,7 @@ def _memory(blueprint: "Blueprint", front_end_bytes: int) -> dict[str, Any]:
     }
 
 
-def _write(report: dict[str, Any], topology: "Topology", limits: "Limits") -> None:
+def _write(report: dict[str, Any], topology: Topology, limits: Limits) -> None:
     nodes = topology.nodes
     drafts = ", with the draft layer" if report["draft_layer"] else ""
     write("{model}: weights in {weights}, cache in {kv}".format_map(report) + drafts)

@@ -8,6 +8,8 @@ from typer import Option
 
 from kp.cli.options import ModelOptions
 from kp.errors import KpError
+lazy from kp.server.run import run
+lazy from kp.server.settings import Settings
 
 
 def serve(
@@ -34,9 +36,6 @@ def serve(
     drain: Annotated[float, Option(min=0, help="Seconds that open requests get after SIGTERM.")] = 30,
 ) -> None:
     """Serve the OpenAI and Anthropic APIs, and a chat page."""
-    from kp.server.run import run
-    from kp.server.settings import Settings
-
     if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
         raise KpError("the API key is empty or cannot go in a header; use ASCII characters with no spaces.")
     if api_key and no_auth:

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from kp.cli.options import JsonFlag
 from kp.cli.output import note, write, write_json
 from kp.errors import KpError
+lazy from kp.train.settings import load
 
 _EXTRA = ("torch", "transformers", "pyarrow", "matplotlib")
 
@@ -32,8 +33,6 @@ def train(
     as_json: JsonFlag = False,
 ) -> None:
     """Pre-train a trimmed DeepSeek in bf16, MXFP8 or HiF8. Run it again to resume."""
-    from kp.train.settings import load
-
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise KpError(
             f"training needs {', '.join(missing)}; run `pip install '.[train]'` in kp's folder, "

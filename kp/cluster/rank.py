@@ -168,7 +168,7 @@ class Rank(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         self._send(Notice(str(record.msg), record.getMessage().removeprefix("kp: ")))
 
-    def _share_of_machine(self, courier: "Courier") -> tuple[Topology, bool]:
+    def _share_of_machine(self, courier: Courier) -> tuple[Topology, bool]:
         """And whether its cores are other ranks' too. Neither equal names nor different ones say that
         ranks share a machine, so each shows a segment, and looks for the others'."""
         topology, token = Topology.read(), secrets.token_hex(16)

@@ -138,7 +138,7 @@ class Ranks:
                 try:
                     connection = authenticated(link, secret, front_end=True)
                     rank = connection.recv()
-                except (OSError, EOFError, AuthenticationError, AssertionError):  # a stranger
+                except OSError, EOFError, AuthenticationError, AssertionError:  # a stranger
                     link.close()
                     continue
                 if rank is None:
@@ -157,7 +157,7 @@ class Ranks:
     def _take(self, rank: int) -> None:
         try:
             message = self._connections[rank].recv()
-        except (OSError, EOFError):
+        except OSError, EOFError:
             self._lost(rank)
         self._silent_checks[rank] = 0
         if isinstance(message, Pulse):

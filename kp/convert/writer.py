@@ -100,7 +100,7 @@ def lay_out(output: Output) -> list[File]:
         groups[-1].append(item)
         filled += size_bytes
     names = (f"{output.stem}-{n + 1:05}-of-{len(groups):05}.safetensors" for n in range(len(groups)))
-    return list(map(File, names, groups))
+    return list(map(File, names, groups, strict=True))
 
 
 def write_files(folder: Path, files: Sequence[File], threads: int, progress: Callable[[int], None]) -> None:

@@ -68,7 +68,7 @@ def on_gpu() -> Iterator[None]:
             f"the GPU failed ({error}); check `nvidia-smi`, and start the program again."
         ) from None
     except DynamicLibNotFoundError:
-        raise KpError("CUDA's libraries are missing; run `pip install 'kp[cuda]'`.") from None
+        raise KpError("CUDA's libraries are missing; run `pip install '.[cuda]'` in kp's folder.") from None
 
 
 class Allocation:

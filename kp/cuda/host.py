@@ -18,6 +18,9 @@ from kp.engine.spreading import Machine, first_fit
 from kp.errors import KpError, format_bytes
 from kp.numa.topology import Topology
 from kp.step import Chunk, Results
+lazy from kp.cuda import driver, limits
+lazy from kp.cuda.executor import Executor
+lazy from kp.cuda.load import load
 
 
 class GpuHost:
@@ -36,13 +39,13 @@ class GpuHost:
             raise KpError(f"{model} is packed for CPUs, and device is 'cuda'; give the original model.")
         options = options_for_gpu(config, options, workers, hosts)
         try:
-            from kp.cuda import driver, executor, load
+            free_bytes = driver.find_card().free_bytes
         except ImportError as error:
             raise KpError(
-                f"device 'cuda' needs the cuda extra ({error}); run `pip install 'kp[cuda]'`."
+                f"device 'cuda' needs the cuda extra ({error}); run `pip install '.[cuda]'` in kp's folder."
             ) from None
         topology = Topology.read()
-        machine, free_bytes = Machine(topology, topology.seats(1, threads)), driver.find_card().free_bytes
+        machine = Machine(topology, topology.seats(1, threads))
         expected = first_fit(
             config, options, [machine], lambda _: GpuBlueprint(config, options, *machine, free_bytes)
         )
@@ -50,19 +53,19 @@ class GpuHost:
         checkpoint = Checkpoint(locate(model, weights=True))
         blueprint = expected.for_files(checkpoint)
         self.blueprint: Blueprint = blueprint
-        self.pages, self._seconds, self._on_gpu = [blueprint.pages], 0.0, driver.on_gpu
-        with self._on_gpu():
-            self._executor = executor.Executor(blueprint.layout, blueprint.pages)
+        self.pages, self._seconds = [blueprint.pages], 0.0
+        with driver.on_gpu():
+            self._executor = Executor(blueprint.layout, blueprint.pages)
             try:
                 base, threads = self._executor.memory.address, blueprint.design.capacity.threads
-                load.load(checkpoint, blueprint.layout, base, threads, with_progress)
+                load(checkpoint, blueprint.layout, base, threads, with_progress)
             except BaseException:
                 self._executor.close()
                 raise
 
     def step(self, chunks: Sequence[Sequence[Chunk]]) -> list[Results]:
         start = time.perf_counter()
-        with self._on_gpu():
+        with driver.on_gpu():
             results = self._executor.run(chunks[0])
         self._seconds += time.perf_counter() - start
         return [results]
@@ -74,13 +77,11 @@ class GpuHost:
             seconds, self._seconds = self._seconds, 0.0
             return [{"GPU": seconds}]
         if question == "limits":
-            from kp.cuda import driver, limits
-
             if driver.find_card().free_bytes < limits.PROBE_BYTES:
                 raise KpError(
                     f"measuring the GPU takes {format_bytes(limits.PROBE_BYTES)}; lower cache_tokens."
                 )
-            with self._on_gpu():
+            with driver.on_gpu():
                 return [limits.measure_limits()]
         return [[]]
 
@@ -91,5 +92,5 @@ class GpuHost:
         """A step ends by itself."""
 
     def close(self) -> None:
-        with suppress(KpError), self._on_gpu():  # after a fault, CUDA refuses everything
+        with suppress(KpError), driver.on_gpu():  # after a fault, CUDA refuses everything
             self._executor.close()

@@ -24,7 +24,7 @@ class Contents(NamedTuple):
     mtp: bool  # whether the draft layer is held
 
     @classmethod
-    def expected(cls, config: Config, asked: Precision | None, mtp: bool) -> "Contents":
+    def expected(cls, config: Config, asked: Precision | None, mtp: bool) -> Contents:
         """Unless more bits are asked for, 4-bit tensors stay as they were trained."""
         trained = asked in (None, "int4") and declared_4_bit(config.values)
         table = _DTYPES.get(str(config.values.get("dtype") or config.values.get("torch_dtype")), "bf16")
@@ -33,7 +33,7 @@ class Contents(NamedTuple):
     @classmethod
     def found(
         cls, checkpoint: Checkpoint, config: Config, asked: Precision | None, expected: Program
-    ) -> "Contents":
+    ) -> Contents:
         decoder = models.build(config)
         widened = expected.format == "trained4" and not keeps_4_bits(checkpoint, expected)
         table = FORMATS[checkpoint.dtype(decoder.embedding.tensor)]
@@ -42,7 +42,7 @@ class Contents(NamedTuple):
         return cls._of(asked or "int8" if widened else expected.format, table, mtp)
 
     @classmethod
-    def _of(cls, weights: Format, table: Format, mtp: bool) -> "Contents":
+    def _of(cls, weights: Format, table: Format, mtp: bool) -> Contents:
         return cls(weights, "int8" if weights == "int4" else table, mtp)
 
     def whole(self, config: Config) -> Program:

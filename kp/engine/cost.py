@@ -33,7 +33,7 @@ class Limits:
     fp16_ops: float = 0  # a GPU's. A CPU widens fp16 and w8a16 to floats
 
     @classmethod
-    def described(cls, bytes_per_second: float, int8_ops: float) -> "Limits":
+    def described(cls, bytes_per_second: float, int8_ops: float) -> Limits:
         """For a CPU whose vectors hold half as many bf16 values as bytes, and a quarter as many floats."""
         return cls(bytes_per_second, int8_ops, int8_ops / 2, int8_ops / 4)
 
@@ -58,7 +58,7 @@ class Load(NamedTuple):
     hosts: int = 1  # that share the requests and the routed experts
 
     @property
-    def own(self) -> "Load":
+    def own(self) -> Load:
         """The busiest host's requests."""
         return Load(-(-self.batch // self.hosts), self.context, self.new_tokens)
 

@@ -115,7 +115,7 @@ def imbalance(ops: Sequence[Op], shares: NDArray[np.float64]) -> tuple[float, fl
     if ops[0].host_wide:
         return 1, 1
     work = [op.out.heads if op.kind == "attend" else sum(cost.expert_values(op)) for op in ops]
-    return (_busiest(np.array([work]), shares),) * 2
+    return (_busiest(np.array([work], np.float64), shares),) * 2
 
 
 def routed_imbalance(blueprint: Blueprint, rows: int) -> tuple[float, float]:

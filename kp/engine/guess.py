@@ -46,7 +46,7 @@ class Odds:
 class Lookup:
     """Guesses that the tokens go on as they last did. Each guess is scored, whether it was run or not."""
 
-    def __init__(self, tokens: "array[int]", match: Match) -> None:
+    def __init__(self, tokens: array[int], match: Match) -> None:
         self._tokens, self._match = tokens, match
         self._odds = Odds(_PRIORS, memory=32)
         self._seen = len(tokens)

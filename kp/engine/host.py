@@ -12,6 +12,8 @@ from typing import Any, Literal
 
 import numpy as np
 import psutil
+lazy from rich.console import Console
+lazy from rich.progress import track
 
 from kp.checkpoint.config import Config
 from kp.checkpoint.hub import locate
@@ -50,7 +52,7 @@ class Host:
         options: Options,
         workers: int | None,
         threads: int | None,
-    ) -> "Host":
+    ) -> Host:
         topology = Topology.read()
         machine = Machine(topology, topology.seats(workers, threads))
         blueprint = first_fit(config, options, [machine], partial(machine.fit, config, options, 0))
@@ -153,9 +155,6 @@ def pss_bytes(pid: int) -> int:
 def with_progress(ticks: range) -> Iterable[int]:
     if not (sys.stderr and sys.stderr.isatty()):
         return _logged(ticks)
-    from rich.console import Console
-    from rich.progress import track
-
     return track(ticks, "Packing weights", console=Console(stderr=True), transient=True)
 
 

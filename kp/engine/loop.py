@@ -9,7 +9,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -29,7 +29,6 @@ from kp.ops import Only
 from kp.plan import Copies
 from kp.step import Chunk, Results
 
-T = TypeVar("T")
 # For each of these guides: a mask for its next token, and one after each guess of its draft for as long as
 # they are allowed; or none if its answer is over. It may not raise.
 Masks = Callable[[list[Any]], list[list[bytes]]]
@@ -155,7 +154,7 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _between_steps(self, errand: Callable[[], T]) -> T:
+    def _between_steps[T](self, errand: Callable[[], T]) -> T:
         if threading.current_thread() is self._thread:  # as when a callback, or the collector, closes an LLM
             raise KpError("the engine cannot be asked from its own thread; ask from another.")
         future: Future[T] = Future()

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from math import ceil
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,8 +20,6 @@ from kp.numa.topology import Seat, Topology
 from kp.ops import Op, Stage
 from kp.plan import Copies, Holder, Shard, Spread, in_runs
 from kp.program import Program
-
-T = TypeVar("T")
 
 
 class Machine(NamedTuple):
@@ -77,7 +75,9 @@ def holdings(design: Design, name: str, router: Router) -> tuple[Copies, NDArray
     return copies, np.array(widths).T / router.width
 
 
-def first_fit(config: Config, options: Options, machines: Sequence[Machine], fit: Callable[[Spread], T]) -> T:
+def first_fit[T](
+    config: Config, options: Options, machines: Sequence[Machine], fit: Callable[[Spread], T]
+) -> T:
     """What `fit` makes of the best spread that it does not refuse."""
     for spread in _with_drafts(config, options, machines):
         try:

@@ -60,7 +60,7 @@ def fits_in_fp32(config: Config, options: Options, topology: Topology, plans: Se
     return False
 
 
-def ask(llm: "LLM") -> Answers:
+def ask(llm: LLM) -> Answers:
     """The same random prompts on every call."""
     draw, room = random.Random(0), max(llm.max_context - 1 - _DECODE_STEPS, 1)
     prompts = [draw.choices(range(llm.vocab_size), k=min(length, room)) for length in _PROMPT_TOKENS]

@@ -90,7 +90,7 @@ def _spill_reference(load: Load, weights: str, windows: list[Window], spill: IO[
 
 
 def _predictions(
-    llm: "LLM", windows: list[Window], label: str
+    llm: LLM, windows: list[Window], label: str
 ) -> Iterator[tuple[NDArray[np.float32], list[int]]]:
     """Each window's logits [targets, vocab], with the targets that they predict."""
     if len(windows[0].inputs) > llm.max_context:

@@ -36,11 +36,11 @@ class Round:
     accepted_tokens: float
 
 
-def warm_up(llm: "LLM", lengths: Sequence[int]) -> None:
+def warm_up(llm: LLM, lengths: Sequence[int]) -> None:
     _generate(llm, _random_prompts(llm, [min(length, WARM_UP_TOKENS) for length in lengths]), steps=1)
 
 
-def measure(llm: "LLM", lengths: Sequence[int], steps: int, apart: bool = False) -> Round:
+def measure(llm: LLM, lengths: Sequence[int], steps: int, apart: bool = False) -> Round:
     """Prefill new prompts of these lengths together, decode `steps` tokens for each, and measure the limits.
 
     `apart` keeps the phases from sharing steps, as a profile needs, and a batch of long prompts: decoding
@@ -126,11 +126,11 @@ def _medians(rows: Sequence[Sequence[float]]) -> list[float]:
     return [median(column) for column in zip(*rows, strict=True)]
 
 
-def _random_prompts(llm: "LLM", lengths: Sequence[int]) -> list[list[int]]:
+def _random_prompts(llm: LLM, lengths: Sequence[int]) -> list[list[int]]:
     return [random.choices(range(llm.vocab_size), k=length) for length in lengths]
 
 
-def _generate(llm: "LLM", prompts: list[list[int]], steps: int) -> list[Usage]:
+def _generate(llm: LLM, prompts: list[list[int]], steps: int) -> list[Usage]:
     if (needed := max(map(len, prompts)) + 1 + steps) > llm.max_context:
         raise KpError(
             f"the run needs a context of {needed:,} tokens, and has {llm.max_context:,}; "

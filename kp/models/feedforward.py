@@ -16,7 +16,7 @@ class MLP(NamedTuple):
     down: Block
 
     @classmethod
-    def named(cls, weights: Weights, hidden: int, width: int) -> "MLP":
+    def named(cls, weights: Weights, hidden: int, width: int) -> MLP:
         gate, up = (weights.weight(name, width, hidden) for name in ("gate_proj", "up_proj"))
         return cls(gate, up, weights.weight("down_proj", hidden, width))
 
@@ -25,7 +25,7 @@ class MLP(NamedTuple):
         mlp = self.sliced(p, factor, bulk)
         mlp.down(mlp.up(x), total)
 
-    def sliced(self, p: Program, factor: float, bulk: bool) -> "Sliced":
+    def sliced(self, p: Program, factor: float, bulk: bool) -> Sliced:
         return Sliced(p, "mlp", lambda _: self, [p.shard.share(len(self.gate.rows))], factor, bulk)
 
 

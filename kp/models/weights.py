@@ -10,7 +10,7 @@ from kp.ops import Block
 class Weights:
     prefix: str = ""
 
-    def under(self, name: str) -> "Weights":
+    def under(self, name: str) -> Weights:
         return Weights(f"{self.prefix}{name}.")
 
     def tensor(self, name: str, *shape: int) -> Block:

@@ -105,7 +105,7 @@ class Group:
         while self.descriptors:
             os.close(self.descriptors.pop())
 
-    def _start(self, module: str, worker: int) -> "subprocess.Popen[bytes]":
+    def _start(self, module: str, worker: int) -> subprocess.Popen[bytes]:
         seats = [(seat.node, seat.cpus) for seat in self.seats]
         return subprocess.Popen(
             python_command(module, [worker, os.getpid(), self.descriptors, seats, self.spin_ns]),
@@ -162,7 +162,7 @@ class Member:
         self.channel = self.control.channel(self.worker, False, self.spin_ns, lambda: None)
 
     @classmethod
-    def main(cls, serve: Callable[["Member"], None]) -> None:
+    def main(cls, serve: Callable[[Member], None]) -> None:
         member = cls(sys.argv[1])
         try:
             serve(member)

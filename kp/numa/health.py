@@ -29,7 +29,7 @@ class Abilities:
     unused_isas: Sequence[str] = ()  # that the CPU has, and that are better still
 
     @classmethod
-    def probe(cls, node: int) -> "Abilities":
+    def probe(cls, node: int) -> Abilities:
         """Reserves a small segment as a worker would."""
         descriptor = memory.create("probe")
         try:

@@ -44,7 +44,7 @@ class Topology:
     skipped: tuple[str, ...] = ()  # the nodes left out, and why
 
     @classmethod
-    def read(cls, root: Path = Path("/"), affinity: set[int] | None = None) -> "Topology":
+    def read(cls, root: Path = Path("/"), affinity: set[int] | None = None) -> Topology:
         """This machine as this process sees it, from the sys and proc trees under root."""
         cpus = sorted(os.sched_getaffinity(0) if affinity is None else affinity)
         folder = root / "sys/devices/system/cpu"
@@ -62,7 +62,7 @@ class Topology:
         )
 
     @classmethod
-    def described(cls, nodes: int, cores_per_node: int, bytes_per_node: int) -> "Topology":
+    def described(cls, nodes: int, cores_per_node: int, bytes_per_node: int) -> Topology:
         """An idle machine of equal nodes, for planning."""
         check_number("nodes", nodes, Integral, 1, _MAX_THREADS)
         check_number("cores per node", cores_per_node, Integral, 1, _MAX_THREADS)
@@ -72,7 +72,7 @@ class Topology:
             tuple(Node(i, tuple(span), bytes_per_node, bytes_per_node) for i, span in enumerate(spans))
         )
 
-    def part(self, index: int, parts: int, with_cores: bool) -> "Topology":
+    def part(self, index: int, parts: int, with_cores: bool) -> Topology:
         """The share of one of several hosts that are really this machine: whole nodes if they divide."""
         nodes, each = self.nodes, len(self.nodes) // parts
         if with_cores and len(nodes) % parts == 0:

@@ -94,7 +94,7 @@ class _App:
             self._metrics.errors.labels(response.status_code).inc()
             await response(scope, receive, send)
 
-    def _text_job(self, job: Callable[["LLM", Fields], Json]) -> Callable[[Request], Awaitable[Response]]:
+    def _text_job(self, job: Callable[[LLM, Fields], Json]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
             llm = self._service.ready()
             with self._service.places(1):
@@ -129,7 +129,7 @@ class _App:
         return Response(self._metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
 
-def _expert_load(llm: "LLM") -> Json | None:
+def _expert_load(llm: LLM) -> Json | None:
     with suppress(KpError):  # the engine may have ended meanwhile
         if load := llm.expert_load():
             return {"by_worker": load.by_worker.tolist(), "by_expert": load.by_expert.tolist()}

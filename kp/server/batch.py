@@ -20,7 +20,7 @@ CALLS: dict[str, type[Call]] = {
 }
 
 
-def parse(llm: "LLM", url: Any, body: Any) -> Call:
+def parse(llm: LLM, url: Any, body: Any) -> Call:
     """Run the call's `requests`, and its `response` turns their completions into the reply's body."""
     if not isinstance(url, str) or url not in CALLS:
         raise KpError(f"url is {url!r}; give one of {', '.join(CALLS)}.")

@@ -77,7 +77,7 @@ class Call(ABC):
     id_prefix: ClassVar[str]
     keep_alive: ClassVar[str] = ": keep-alive\n\n"
 
-    def __init__(self, llm: "LLM", body: Any, model: str | None = None) -> None:
+    def __init__(self, llm: LLM, body: Any, model: str | None = None) -> None:
         fields = Fields(body)
         asked = fields.get("model", str, "kp")
         self.llm, self.model = llm, model or asked

@@ -34,7 +34,7 @@ class Exchange:
 
     def __init__(
         self,
-        protocol: Callable[["LLM", Any, str], Call],
+        protocol: Callable[[LLM, Any, str], Call],
         settings: Settings,
         service: Service,
         relay: Relay,
@@ -65,7 +65,7 @@ class Exchange:
                 response = await asyncio.to_thread(lambda: json_response(call.response(completions)))
                 await response(scope, receive, send)
 
-    def _parse(self, llm: "LLM", body: bytes) -> Call:
+    def _parse(self, llm: LLM, body: bytes) -> Call:
         call = self._protocol(llm, loads(body), self._settings.name)
         if len(call.requests) > self._settings.max_requests:
             raise KpError(

@@ -6,12 +6,10 @@ import logging
 import reprlib
 from collections.abc import Collection, Mapping
 from itertools import islice
-from typing import Any, TypeVar, overload
+from typing import Any, overload
 
 from kp.errors import KpError
 from kp.server.wire import dumps
-
-T = TypeVar("T")
 
 _NOUNS: dict[type, str] = {
     str: "a string",
@@ -48,13 +46,13 @@ class Fields:
         return {name: value for name in names if (value := self.raw(name)) is not None}
 
     @overload
-    def get(self, name: str, kind: type[T]) -> T | None: ...
+    def get[T](self, name: str, kind: type[T]) -> T | None: ...
     @overload
-    def get(self, name: str, kind: type[T], default: T) -> T: ...
-    def get(self, name: str, kind: type[T], default: T | None = None) -> T | None:
+    def get[T](self, name: str, kind: type[T], default: T) -> T: ...
+    def get[T](self, name: str, kind: type[T], default: T | None = None) -> T | None:
         return default if self.raw(name) is None else self.need(name, kind)
 
-    def need(self, name: str, kind: type[T]) -> T:
+    def need[T](self, name: str, kind: type[T]) -> T:
         if type(value := self.raw(name)) is not kind:
             raise self.wrong(name, f"give {_NOUNS[kind]}")
         return value
@@ -71,14 +69,14 @@ class Fields:
             raise self.wrong(name, f"kp supports {', '.join(choices)}")
         return value
 
-    def child(self, name: str) -> "Fields":
+    def child(self, name: str) -> Fields:
         return Fields(self.get(name, dict, {}), self._prefix + name)
 
-    def children(self, name: str) -> list["Fields"]:
+    def children(self, name: str) -> list[Fields]:
         items = enumerate(self.get(name, list, []))
         return [Fields(item, f"{self._prefix}{name}[{index}]") for index, item in items]
 
-    def parts(self, name: str) -> list["Fields"]:
+    def parts(self, name: str) -> list[Fields]:
         """Content, in which a string stands for one text part."""
         if isinstance(text := self.raw(name), str):
             return [Fields({"type": "text", "text": text}, self._prefix + name)]

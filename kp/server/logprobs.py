@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kp.text.tokenizer import Tokenizer
 
 
-def entries(tokenizer: "Tokenizer", steps: Iterable[TokenLogprob]) -> list[Json]:
+def entries(tokenizer: Tokenizer, steps: Iterable[TokenLogprob]) -> list[Json]:
     """The shape of chat and of responses: an object for each token."""
 
     def entry(token: int, logprob: float) -> Json:
@@ -27,7 +27,7 @@ def entries(tokenizer: "Tokenizer", steps: Iterable[TokenLogprob]) -> list[Json]
 class Columns:
     """The shape of completions: parallel lists. One follows one choice, to count its text's offsets."""
 
-    def __init__(self, tokenizer: "Tokenizer", skip_special_tokens: bool) -> None:
+    def __init__(self, tokenizer: Tokenizer, skip_special_tokens: bool) -> None:
         self._tokenizer, self._skip = tokenizer, skip_special_tokens
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._offset = 0

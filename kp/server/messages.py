@@ -108,7 +108,7 @@ class MessagesCall(BlocksCall):
         return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": usage}
 
 
-def read_conversation(llm: "LLM", body: Fields) -> tuple[list[Json], Json]:
+def read_conversation(llm: LLM, body: Fields) -> tuple[list[Json], Json]:
     """What `read_chat` gives for the same conversation."""
     system = join_text(body.parts("system"))
     messages: list[Json] = [{"role": "system", "content": system}] if system else []

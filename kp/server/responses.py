@@ -45,9 +45,7 @@ _REPEATED: Json = {
 class ResponsesCall(BlocksCall):
     id_prefix = "resp_"
 
-    def __init__(
-        self, llm: "LLM", body: Any, model: str | None = None, history: History | None = None
-    ) -> None:
+    def __init__(self, llm: LLM, body: Any, model: str | None = None, history: History | None = None) -> None:
         self._history = history or History(0)
         self._numbers = itertools.count()
         self._scores: list[Json] = []  # of every token so far

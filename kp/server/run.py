@@ -32,7 +32,7 @@ _GIL_TURN_SECONDS = 0.0005
 _M_ARENA_MAX = -8  # of glibc's mallopt
 
 
-def run(load: Callable[[], "LLM"], settings: Settings) -> None:
+def run(load: Callable[[], LLM], settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl-C."""
     listener = _listen(settings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)

@@ -26,7 +26,7 @@ _log = logging.getLogger("kp")
 class Service:
     """One thread runs `supervise` and then `drain`. The event loop uses the rest."""
 
-    def __init__(self, load: Callable[[], "LLM"], max_requests: int) -> None:
+    def __init__(self, load: Callable[[], LLM], max_requests: int) -> None:
         self.llm: LLM | None = None
         self.open_requests = 0  # each of a call's answers is one
         self.restarts = 0
@@ -38,7 +38,7 @@ class Service:
         phase, llm = self._phase, self.llm
         return "restarting" if phase == "ok" and (not llm or llm.stats().failure) else phase
 
-    def ready(self) -> "LLM":
+    def ready(self) -> LLM:
         llm = self.llm
         if (state := self.state) != "ok" or not llm:
             raise HttpError(503, f"the server is {state}; try again shortly.")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from kp.llm import LLM
 
 
-def tokenize(llm: "LLM", body: Fields) -> Json:
+def tokenize(llm: LLM, body: Fields) -> Json:
     """The text is `prompt`, as in vLLM, or `content`, as in llama.cpp."""
     body.refuse({"with_pieces": False, "return_token_strs": False, "parse_special": True})
     body.refuse({"add_generation_prompt": True, "continue_final_message": False, "chat_template": None})
@@ -28,7 +28,7 @@ def tokenize(llm: "LLM", body: Fields) -> Json:
     return {"tokens": tokens, "count": len(tokens), "max_model_len": llm.max_context}
 
 
-def detokenize(llm: "LLM", body: Fields) -> Json:
+def detokenize(llm: LLM, body: Fields) -> Json:
     tokens = body.need("tokens", list)
     for token in tokens:
         check_number("a token id in tokens", token, Integral, 0, llm.vocab_size - 1)
@@ -37,11 +37,11 @@ def detokenize(llm: "LLM", body: Fields) -> Json:
     return {"prompt": text, "content": text}
 
 
-def count(llm: "LLM", body: Fields) -> Json:
+def count(llm: LLM, body: Fields) -> Json:
     return {"input_tokens": len(_encode_chat(llm, *read_conversation(llm, body)))}
 
 
-def _encode_chat(llm: "LLM", messages: list[Json], options: Json) -> list[int]:
+def _encode_chat(llm: LLM, messages: list[Json], options: Json) -> list[int]:
     """Unlike `LLM.prepare`, it takes a conversation that is too long: clients count to shorten one."""
     tools = Tools.check(options["tools"], options["tool_choice"], options["parallel_tool_calls"])
     text = llm.tokenizer.chat.render(messages, tools, options["template_options"])

@@ -172,5 +172,5 @@ _BROKEN = object()
 def _parsed(text: str) -> Any:
     try:
         return json.loads(text, parse_constant=int)  # int refuses NaN and Infinity, as JSON does
-    except (ValueError, RecursionError):
+    except ValueError, RecursionError:
         return _BROKEN

@@ -23,7 +23,7 @@ class Grammar:
         self._matcher, self._pool, self._mask_bytes = matcher, pool, len(mask)
         self.mask = mask  # a bit for each token that may come next; after `advance`, empty until `masks`
 
-    def copy(self) -> "Grammar":
+    def copy(self) -> Grammar:
         """Copies share a lexer, with its limits and its lock, so their masks are computed one at a time."""
         return Grammar(self._matcher.deep_copy(), self.mask, self._pool)
 
@@ -45,7 +45,7 @@ class Grammar:
             raise lark.refusal("the answer's format", "no text fits it" if stuck else why)
 
     @staticmethod
-    def masks(grammars: Sequence["Grammar"], drafts: Sequence[list[int]]) -> list[list[bytes]]:
+    def masks(grammars: Sequence[Grammar], drafts: Sequence[list[int]]) -> list[list[bytes]]:
         """Of each that is not over: the next token's, and one after each guess while they are allowed.
 
         Nothing advances. Equal masks are one object, which a step's message then holds once.
@@ -67,7 +67,7 @@ class Grammar:
         return masks
 
     @staticmethod
-    def _fill(grammars: list["Grammar"]) -> None:
+    def _fill(grammars: list[Grammar]) -> None:
         """In one call, since each gives up the GIL, which a busy thread then keeps for a whole turn."""
         if grammars:
             pool, size = grammars[0]._pool, grammars[0]._mask_bytes

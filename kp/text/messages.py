@@ -58,7 +58,7 @@ def parse_arguments(messages: list[Message]) -> None:
     for function in (call["function"] for message in messages for call in message.get("tool_calls", ())):
         try:
             parsed = json.loads(function["arguments"])
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             parsed = None
         if not isinstance(parsed, dict):
             raise KpError(

@@ -7,12 +7,10 @@ would settle the matter. So what is built from them gives one result however the
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Generator, Sequence
-from typing import TypeVar
 
 from kp.text.formats import SPACE
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
+type Reading[T] = Generator[None, None, T]
 Sink = Callable[[str], object]
 
 _SPACES = re.compile(f"[{SPACE}]*")

@@ -36,7 +36,7 @@ def plain_json(value: Any, name: str) -> Any:
     try:
         text = to_json(value, allow_nan=False, default=lambda other: dict(other.items()))
         text.encode()
-    except (AttributeError, TypeError, ValueError):
+    except AttributeError, TypeError, ValueError:
         raise KpError(f"{name} is not JSON; use only dicts, lists, text, finite numbers and None.") from None
     if len(text) > MAX_CHARACTERS:
         raise _too_large(name)

@@ -7,15 +7,15 @@ from contextlib import suppress
 from copy import deepcopy
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
+
+lazy import jinja2
+lazy from jinja2.sandbox import SandboxedEnvironment
 
 from kp.checkpoint.files import read_text
 from kp.errors import KpError
 from kp.text.formats import to_json
 from kp.text.messages import Message
-
-if TYPE_CHECKING:
-    import jinja2
 
 # {% generation %} only marks the assistant's words for training, so it becomes a block that always runs.
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -51,9 +51,7 @@ class ChatTemplate:
         self._special_tokens = special_tokens  # bos_token and the like, which templates use by name
 
     @classmethod
-    def load(
-        cls, folder: Path, config: Mapping[str, Any], special_tokens: Mapping[str, str]
-    ) -> "ChatTemplate":
+    def load(cls, folder: Path, config: Mapping[str, Any], special_tokens: Mapping[str, str]) -> ChatTemplate:
         """From chat_template.jinja, or else from config, the folder's tokenizer_config.json."""
         path = folder / "chat_template.jinja"
         source = read_text(path) if path.exists() else config.get("chat_template")
@@ -106,10 +104,7 @@ class ChatTemplate:
             ) from error
 
     @cached_property
-    def _compiled(self) -> "jinja2.Template":
-        from jinja2 import TemplateSyntaxError
-        from jinja2.sandbox import SandboxedEnvironment
-
+    def _compiled(self) -> jinja2.Template:
         environment = SandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -119,7 +114,7 @@ class ChatTemplate:
         )
         try:
             return environment.from_string(source, {"raise_exception": _raise, "strftime_now": time.strftime})
-        except TemplateSyntaxError as error:
+        except jinja2.TemplateSyntaxError as error:
             raise KpError(
                 f"this model's chat template is broken at line {error.lineno} ({error.message}); "
                 "fix it, or use a raw prompt (`generate`, or `--raw`)."

@@ -23,7 +23,7 @@ class Tokenizer:
         self._bytes: tuple[dict[int, bytes], ...] = {}, {}  # of later tokens, and of first ones
 
     @classmethod
-    def load(cls, folder: str | os.PathLike[str]) -> "Tokenizer | None":
+    def load(cls, folder: str | os.PathLike[str]) -> Tokenizer | None:
         folder = Path(folder)
         if not (path := find_file(folder)):
             return None

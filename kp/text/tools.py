@@ -22,7 +22,7 @@ class Tools:
     parallel: bool  # it may be several
 
     @classmethod
-    def check(cls, tools: object, choice: object, parallel: object) -> "Tools | None":
+    def check(cls, tools: object, choice: object, parallel: object) -> Tools | None:
         """From OpenAI's tools, tool_choice and parallel_tool_calls. None if nothing may be called."""
         if not isinstance(tools, list | tuple | None) or len(tools or ()) > MAX_TOOLS:
             raise KpError(f"tools is not a list of at most {MAX_TOOLS}; give a list of {_SHAPE}.")

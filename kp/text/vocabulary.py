@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import tokenizers
+lazy import tiktoken
 
 from kp.checkpoint.files import read_text
 from kp.errors import KpError
@@ -87,8 +88,6 @@ class TiktokenVocabulary:
     """Kimi's and Moonlight's tiktoken.model: a token in base64 and its id, a line. The config adds others."""
 
     def __init__(self, path: Path, config: Mapping[str, Any]) -> None:
-        import tiktoken
-
         try:
             lines = (line.split() for line in read_text(path).splitlines() if line)
             ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in lines}

@@ -121,7 +121,7 @@ class Stream:
                 self.cursor.taken += 1
                 yield tokens[index * self._length :][: self._length + 1]
 
-    def _blocks(self, start: int) -> Iterator[tuple[int, "array[int]"]]:
+    def _blocks(self, start: int) -> Iterator[tuple[int, array[int]]]:
         while True:
             ids = array("i")
             for stop, piece in enumerate(islice(self._corpus.pieces(), start, None), start + 1):

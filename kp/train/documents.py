@@ -102,7 +102,7 @@ def _json_lines(path: Path, file: IO[str], column: str) -> Iterator[Piece]:
             continue
         try:
             record = json.loads(line)
-        except (ValueError, RecursionError):
+        except ValueError, RecursionError:
             record = None
         if not isinstance(record, dict):
             raise KpError(

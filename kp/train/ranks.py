@@ -5,15 +5,16 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed, nn
+lazy from torch.distributed.device_mesh import init_device_mesh
+lazy from torch.distributed.fsdp import fully_shard
 
 from kp.errors import KpError
 from kp.numa.topology import Topology
 
-T = TypeVar("T")
 _PATIENCE = timedelta(hours=6)  # the first rank may be downloading; torchrun notices one that dies
 
 
@@ -29,7 +30,7 @@ class Ranks:
             distributed.all_reduce(tensor, distributed.ReduceOp.MAX if largest else distributed.ReduceOp.SUM)
         return tensor
 
-    def first(self, job: Callable[[], T]) -> T:
+    def first[T](self, job: Callable[[], T]) -> T:
         """Run a job on the first rank. All wait for it, and get its result or its failure."""
         outcome: list[Any] = [None]
         if self.index == 0:
@@ -46,9 +47,6 @@ class Ranks:
     def shard(self, modules: list[nn.Module]) -> None:
         """With FSDP2. Each module is gathered as a whole, and the last holds the others."""
         if self.count > 1:
-            from torch.distributed.device_mesh import init_device_mesh
-            from torch.distributed.fsdp import fully_shard
-
             mesh = init_device_mesh(self.device.type, (self.count,))
             for module in modules:
                 sharded = fully_shard(module, mesh=mesh, reshard_after_forward=True)
