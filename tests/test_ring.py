@@ -61,7 +61,7 @@ def connect(role, count, capacity, spin_ns):
         if child.poll() is not None and not ends.unread():
             raise EOFError(f"the other process ended with {child.returncode}")
 
-    descriptor = os.memfd_create("ring-test")
+    descriptor = memory.create("ring-test")
     ends = Ends(descriptor, capacity, spin_ns, check)
     arguments = map(str, (os.getpid(), descriptor, count, capacity, spin_ns))
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}

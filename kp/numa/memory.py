@@ -17,6 +17,7 @@ HUGE_PAGE_BYTES = 2 << 20
 _MAP_FIXED, _MAP_NORESERVE = 0x10, 0x4000
 _MADV_POPULATE_WRITE, _MADV_COLLAPSE = 23, 25
 _MPOL_BIND = 2
+_MFD_CLOEXEC = 1
 _MBIND, _MOVE_PAGES = (237, 279) if platform.machine() == "x86_64" else (235, 239)
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -35,7 +36,10 @@ def wants_huge_pages() -> bool:
 
 def create(name: str) -> int:
     """The descriptor of a new, empty segment. Children inherit it only when it is passed to them."""
-    return os.memfd_create(f"kp-{name}")
+    # Portable builds of Python, such as uv's, have no os.memfd_create.
+    if (descriptor := int(_libc.memfd_create(f"kp-{name}".encode(), _MFD_CLOEXEC))) < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def resize(descriptor: int, size_bytes: int) -> None:
