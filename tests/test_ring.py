@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 from kp import isa
+from kp.numa import memory
 
 MESSAGES = int(os.environ.get("KP_RING_MESSAGES", 100_000))
 STREAMS = [(64, 0), (4096, 0), (4096, 20_000), (65_536, 20_000)]  # capacity, spin_ns
