@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 import pytest
 import tiny
-from huggingface_hub import constants, errors
+from huggingface_hub import errors
 from numpy.testing import assert_array_equal
 from safetensors.numpy import save_file
 
@@ -250,9 +250,9 @@ def hub(tmp_path, monkeypatch):
     def listing(name, **options):
         return [huggingface_hub.RepoFile(path=path.name, size=2**30, oid="") for path in remote.iterdir()]
 
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(repo.parent))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    monkeypatch.setattr(huggingface_hub, "list_repo_tree", listing)
+    monkeypatch.setattr("kp.checkpoint.hub.HF_HUB_CACHE", str(repo.parent))
+    monkeypatch.setattr("kp.checkpoint.hub.snapshot_download", download)
+    monkeypatch.setattr("kp.checkpoint.hub.list_repo_tree", listing)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=state.free_bytes))
     state.free_bytes = 2**40
     return state

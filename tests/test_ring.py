@@ -44,10 +44,10 @@ class Ends:
         core = isa.core()
         size = core.RING_HEADER_BYTES + capacity
         os.ftruncate(descriptor, 2 * (size + 128))
-        memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(2, -1)
+        halves = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8).reshape(2, -1)
         self.check = check
-        self.margins = memory[:, size:]
-        self.down, self.up = (core.Ring(half.ctypes.data, capacity, spin_ns, check) for half in memory)
+        self.margins = halves[:, size:]
+        self.down, self.up = (core.Ring(half.ctypes.data, capacity, spin_ns, check) for half in halves)
         self._up_counters = memory[1, : core.RING_HEADER_BYTES].view(np.uint32).reshape(2, -1)[:, 0]
 
     def unread(self):
