@@ -48,7 +48,7 @@ class Ends:
         self.check = check
         self.margins = halves[:, size:]
         self.down, self.up = (core.Ring(half.ctypes.data, capacity, spin_ns, check) for half in halves)
-        self._up_counters = memory[1, : core.RING_HEADER_BYTES].view(np.uint32).reshape(2, -1)[:, 0]
+        self._up_counters = halves[1, : core.RING_HEADER_BYTES].view(np.uint32).reshape(2, -1)[:, 0]
 
     def unread(self):
         """Whether the upward ring's header counts more bytes written than read."""
