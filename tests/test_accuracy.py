@@ -17,7 +17,7 @@ TEXTS, TOKENS = 8, 256
 Q8_BLOCK = 32
 # Q8_0's divergence takes a minute to simulate and owes nothing to kp, so it is recorded, by the reference's
 # mean entropy. Other texts or weights, as with another Python's help topics, have it simulated.
-RECORDED = {2.545: 0.004637, 2.162: 0.003112}  # SmolLM2, Granite
+RECORDED = {2.52: 0.006480, 2.112: 0.003153}  # SmolLM2, Granite
 MEASURED = {}  # kp's divergences, which tests share
 
 
