@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterable, Mapping, Sequence, Se
 from dataclasses import astuple, replace
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self, TypedDict, Unpack, get_args
+from typing import Any, Self, TypedDict, Unpack
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from kp.engine import cost
 from kp.engine.host import Host, WorkerReport
 from kp.engine.load_file import add_load
 from kp.engine.loop import Engine, Hosts
-from kp.engine.options import Device, Options
+from kp.engine.options import Options
 from kp.engine.sequence import Scoring
 from kp.engine.spreading import routers_of
 from kp.engine.stats import ExpertLoad, Stats
@@ -27,12 +27,11 @@ from kp.errors import KpError
 from kp.ops import Format, Precision
 from kp.prepare import Preparer
 from kp.reply import Reply
-from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, SamplingParams, check_choice
+from kp.request import Completion, Handle, Messages, Piece, Prompt, Request, SamplingParams
 from kp.text.messages import check as check_messages
 from kp.text.tokenizer import Tokenizer
 from kp.text.tools import Tools
 lazy from kp.cluster.cluster import Cluster
-lazy from kp.cuda.host import GpuHost
 
 
 class ChatOptions(TypedDict, total=False):
@@ -45,7 +44,7 @@ class ChatOptions(TypedDict, total=False):
 
 
 class LLM:
-    """A model loaded into worker processes, or a GPU. Threads may share it; their requests run together."""
+    """A model loaded into worker processes. Threads may share it; their requests are batched together."""
 
     def __init__(
         self,
@@ -54,7 +53,6 @@ class LLM:
         workers: int | None = None,
         threads: int | None = None,
         *,
-        device: Device = "cpu",
         kv: Format | None = None,
         max_context: int | None = None,
         cache_tokens: int | None = None,
@@ -69,7 +67,6 @@ class LLM:
     ) -> None:
         balancing = expert_load, expert_copies, record_load, _uniform_routing
         options = Options(weights, kv, placement, max_context, cache_tokens, *balancing, speculate)
-        check_choice("device", device, get_args(Device))
         folder = locate(model)
         self._config = Config.load(folder)
         try:
@@ -79,19 +76,16 @@ class LLM:
         tokenizer = Tokenizer.load(folder)
         refuse_download(model, self._config.values)
         options = replace(options, weights=stored_weights(folder, weights))
-        recorded = None
-        if record_load is not None and device == "cpu":  # found now if it cannot be written
+        if record_load is not None:  # found now if it cannot be written
             layers = routers_of(self._config).items()
-            recorded = add_load(record_load, {name: np.zeros((r.experts,) * 2, int) for name, r in layers})
+            record_load = add_load(record_load, {name: np.zeros((r.experts,) * 2, int) for name, r in layers})
         self.host: Hosts
-        if device == "cuda":
-            self.host = GpuHost(model, self._config, options, workers, threads, hosts)
-        elif hosts is None:
+        if hosts is None:
             self.host = Host.alone(model, self._config, options, workers, threads)
         else:
             self.host = Cluster(model, self._config, options, workers, threads, hosts)
         self._engine = Engine(self.host, bool(prefix_cache), Reply.masks)
-        self._close = weakref.finalize(self, self._engine.close, recorded)
+        self._close = weakref.finalize(self, self._engine.close, record_load)
         self.vocab_size = self.host.blueprint.vocab_size
         self.max_context = self.host.blueprint.max_context
         self._preparer = Preparer(self._config, tokenizer, self.host.blueprint)

@@ -59,18 +59,12 @@ def bench(
             for size, result in results.items()
         ]
         setting = {"model": model.model, "weights": weights, "workers": workers, "threads": threads}
-        setting |= {
-            "device": model.device,
-            "hosts": hosts,
-            "uniform_routing": uniform_routing,
-            "host_bytes": host_bytes,
-        }
+        setting |= {"hosts": hosts, "uniform_routing": uniform_routing, "host_bytes": host_bytes}
         work = {"prompt": prompt, "generate": generate, "rounds": rounds}
         write_json(setting | work | {"memory_bytes": memory_bytes, "runs": runs})
         return
     crew = f"{f'hosts {hosts}, ' if model.hosts else ''}workers {workers}, threads {threads}"
-    crew = "on the GPU" if model.device == "cuda" else f"{crew}, {format_bytes(memory_bytes)}"
-    write(f"{model.model} in {weights}: {crew}")
+    write(f"{model.model} in {weights}: {crew}, {format_bytes(memory_bytes)}")
     if uniform_routing:
         write("Routing is forced to be uniform: these are not the speeds of the model's own answers.")
     write(

@@ -16,7 +16,6 @@ lazy from kp.numa.topology import Topology
 
 def numa_test(model: DefaultModelOptions, as_json: JsonFlag = False) -> None:
     """Check several workers against one: by default one a node and at least two, in fp32 if that fits."""
-    model.require_cpu("numa-test")
     if model.workers is not None and model.workers < 2:
         raise KpError(f"--workers is {model.workers}, which leaves nothing to compare; give 2 or more.")
 

@@ -14,7 +14,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from kp.checkpoint.files import read_json
-from kp.engine.options import CacheFormat, Device, Drafts, Options, PlacementChoice, host_names
+from kp.engine.options import CacheFormat, Drafts, Options, PlacementChoice, host_names
 from kp.errors import KpError
 from kp.ops import Precision
 from kp.request import SamplingParams
@@ -47,7 +47,6 @@ class ModelOptions:
     weights: Annotated[Precision | None, _model("The weights' format.")] = None
     workers: Annotated[int | None, _model("Worker processes; one a NUMA node is best.")] = None
     threads: Annotated[int | None, _model("Threads, over all workers.")] = None
-    device: Annotated[Device, _model("cuda runs a dense model on an NVIDIA GPU.")] = "cpu"
     kv: Annotated[CacheFormat | None, _model("The cache's format.")] = None
     max_context: Annotated[int | None, _model("Most tokens in one request, answer included.")] = None
     cache_tokens: Annotated[int | None, _model("Tokens that the cache holds, over all requests.")] = None
@@ -68,10 +67,6 @@ class ModelOptions:
 
     def load(self, **overrides: Any) -> LLM:
         return LLM(**asdict(self) | overrides)
-
-    def require_cpu(self, command: str) -> None:
-        if self.device != "cpu":
-            raise KpError(f"`kp {command}` is about CPUs; leave out --device.")
 
     def memory_options(self) -> Options:
         return Options(**{f.name: getattr(self, f.name) for f in fields(Options) if f.name in vars(self)})

@@ -43,7 +43,6 @@ def plan(
 
     MODEL may be a config.json, and --hosts a number of equal machines.
     """
-    model.require_cpu("plan")
     folder, config = _read_config(model.model)
     longest = model.max_context or models.build(config).max_context
     if max(context, prompt) > longest:

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
 
 from kp import isa, models
 from kp.checkpoint.config import Config
@@ -86,11 +85,11 @@ class Blueprint:
             raise KpError("this checkpoint lacks the tensors of its draft layer; leave speculate at auto.")
         spread = replace(spread, mtp=mtp)
         longest = options.max_context or min(decoder.max_context, options.cache_tokens or decoder.max_context)
+        kv = options.kv or ("fp32" if weights == "fp32" else "bf16")
         self.whole = self.contents.whole(config)
-        step, kv = self._step_and_cache(weights, spread.hosts)
+        step = _step_tokens(self.whole, spread.hosts)
         visitors = min(spread.hosts * step, max(_VISITORS, 2 * spread.hosts * STEP_OUTPUTS))
-        threads = sum(threads_of(seats))
-        capacity = Capacity(step, STEP_OUTPUTS, longest, options.kv or kv, table, threads, visitors)
+        capacity = Capacity(step, STEP_OUTPUTS, longest, kv, table, sum(threads_of(seats)), visitors)
         placement = options.placement_on(spread.hosts)
         self.design = Design(config, weights, len(seats), placement, capacity, host, spread)
         self.cache_tokens = options.cache_tokens or self._cache_tokens(decoder.max_context)
@@ -100,16 +99,16 @@ class Blueprint:
     def found_in(self, checkpoint: Checkpoint) -> Contents:
         return Contents.found(checkpoint, self.design.config, self.options.weights, self.whole)
 
-    def holding(self, contents: Contents) -> Self:
+    def holding(self, contents: Contents) -> "Blueprint":
         """Itself, or another if these are not what the config led it to expect."""
         if contents == self.contents:
             return self
         design = self.design
-        return type(self)(
+        return Blueprint(
             design.config, self.options, self.topology, self.seats, design.host, design.spread, contents
         )
 
-    def for_files(self, checkpoint: Checkpoint) -> Self:
+    def for_files(self, checkpoint: Checkpoint) -> "Blueprint":
         """The one that holds what the files do. They are checked."""
         blueprint = self.holding(self.found_in(checkpoint))
         check_files(checkpoint, self.design.config, blueprint.whole)
@@ -139,7 +138,7 @@ class Blueprint:
 
     def spare_bytes(self) -> int:
         """How much more every worker could take. Negative if the model does not fit."""
-        return self._spare([footprint.total for footprint in self.footprints()])
+        return self.topology.spare_bytes(self.seats, [footprint.total for footprint in self.footprints()])
 
     def check_memory(self) -> None:
         if self.spare_bytes() < 0 and (room := self.room_tokens()):
@@ -147,23 +146,13 @@ class Blueprint:
                 f"a cache of {self.cache_tokens:,} tokens does not fit beside the weights, which "
                 f"leave room for {room:,}; lower cache_tokens and max_context, or free some memory."
             )
-        self._check([footprint.total for footprint in self.footprints()])
+        self.topology.check_memory(self.seats, [footprint.total for footprint in self.footprints()])
 
     def room_tokens(self) -> int:
         """How many tokens of cache the machine has room for beside the weights."""
         one_page = self.footprints(1)
-        spare = self._spare([replace(f, cache=0).total for f in one_page])
+        spare = self.topology.spare_bytes(self.seats, [replace(f, cache=0).total for f in one_page])
         return max(spare, 0) // max(f.cache for f in one_page) * self.page_tokens
-
-    def _spare(self, needs: Sequence[int]) -> int:
-        return self.topology.spare_bytes(self.seats, needs)
-
-    def _check(self, needs: Sequence[int]) -> None:
-        self.topology.check_memory(self.seats, needs)
-
-    def _step_and_cache(self, weights: Format, hosts: int) -> tuple[int, Format]:
-        """The most tokens in a step, and the cache's format unless one is asked for."""
-        return _step_tokens(self.whole, hosts), "fp32" if weights == "fp32" else "bf16"
 
     def _cache_tokens(self, model_context: int) -> int:
         """16K to 32K tokens by the model's context, or an eighth of the weights' size if that is more;

@@ -30,7 +30,6 @@ class Limits:
     int8_ops: float
     bf16_ops: float  # attention's, on a bf16 cache
     float_ops: float
-    fp16_ops: float = 0  # a GPU's. A CPU widens fp16 and w8a16 to floats
 
     @classmethod
     def described(cls, bytes_per_second: float, int8_ops: float) -> Limits:
@@ -38,8 +37,6 @@ class Limits:
         return cls(bytes_per_second, int8_ops, int8_ops / 2, int8_ops / 4)
 
     def ops(self, format: Format) -> float:
-        if self.fp16_ops and format in ("fp16", "w8a16"):
-            return self.fp16_ops
         return (
             self.int8_ops
             if format in INTEGER_FORMATS

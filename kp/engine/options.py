@@ -13,7 +13,6 @@ from kp.plan import Placement
 from kp.request import check_choice, check_number
 
 CacheFormat = Literal["bf16", "int8", "fp32"]
-Device = Literal["cpu", "cuda"]
 Drafts = Literal["auto", "off", "mtp", "ngram"]
 PlacementChoice = Literal["auto", Placement]
 
