@@ -99,7 +99,7 @@ class Blueprint:
     def found_in(self, checkpoint: Checkpoint) -> Contents:
         return Contents.found(checkpoint, self.design.config, self.options.weights, self.whole)
 
-    def holding(self, contents: Contents) -> "Blueprint":
+    def holding(self, contents: Contents) -> Blueprint:
         """Itself, or another if these are not what the config led it to expect."""
         if contents == self.contents:
             return self
@@ -108,7 +108,7 @@ class Blueprint:
             design.config, self.options, self.topology, self.seats, design.host, design.spread, contents
         )
 
-    def for_files(self, checkpoint: Checkpoint) -> "Blueprint":
+    def for_files(self, checkpoint: Checkpoint) -> Blueprint:
         """The one that holds what the files do. They are checked."""
         blueprint = self.holding(self.found_in(checkpoint))
         check_files(checkpoint, self.design.config, blueprint.whole)
