@@ -42,6 +42,7 @@ cdef struct Walk:  # one thread's way through the jobs of an op
     char* staged  # a job's rows, in blocks for the matrix unit
     isize staged_index, staged_first  # of that job
     bint by_column  # a task is some outputs of every expert, so that one thread orders each sum
+    isize lead_columns  # by_column: of each thread's first task
     isize task
     isize index, index_task  # the matrix reached, and its first task
     isize block  # by_column: the next block of that matrix's rows
@@ -106,7 +107,7 @@ cdef isize count_tasks(const Walk* walk) noexcept nogil:
     return total
 
 
-cdef void set_job(Walk* walk, isize block, isize column) noexcept nogil:
+cdef void set_job(Walk* walk, isize block, isize column, isize columns) noexcept nogil:
     cdef Job* job = &walk.job
     cdef isize rows = rows_of(walk, walk.index)
     cdef isize tiles = ceil_div(rows, walk.tile_rows), blocks = ceil_div(rows, walk.most_rows)
@@ -116,7 +117,7 @@ cdef void set_job(Walk* walk, isize block, isize column) noexcept nogil:
     job.rows = min(tiles * (block + 1) // blocks * walk.tile_rows, rows) - start
     job.first = start + (walk.starts[walk.index] if walk.row_of else 0)
     job.column = column
-    job.columns = min(walk.columns, job.matrix.outputs - column)
+    job.columns = min(columns, job.matrix.outputs - column)
 
 
 cdef bint seek(Walk* walk, isize task) noexcept nogil:
@@ -127,7 +128,7 @@ cdef bint seek(Walk* walk, isize task) noexcept nogil:
         if task < walk.index_task + tasks:
             across = ceil_div(matrix_of(walk.op, walk.index).outputs, walk.columns)
             task -= walk.index_task
-            set_job(walk, task // across, task % across * walk.columns)
+            set_job(walk, task // across, task % across * walk.columns, walk.columns)
             return True
         walk.index += 1
         walk.index_task += tasks
@@ -137,6 +138,7 @@ cdef bint seek(Walk* walk, isize task) noexcept nogil:
 cdef bint next_job(Walk* walk, Thread* t) noexcept nogil:
     """Set walk.job to this thread's next. False when the op has no more."""
     cdef const Matmul* op = walk.op
+    cdef isize column
     if not walk.by_column:
         walk.task = t.rank if walk.task < 0 else claim(t)
         return seek(walk, walk.task)
@@ -144,10 +146,11 @@ cdef bint next_job(Walk* walk, Thread* t) noexcept nogil:
         if walk.task < 0 or walk.index == op.count:
             walk.task = t.rank if walk.task < 0 else claim(t)
             walk.index = 0
-            if walk.task * walk.columns >= op.out.width:
-                return False
+        column = walk.task * walk.columns + min(walk.task, t.peers) * (walk.lead_columns - walk.columns)
+        if column >= op.out.width:
+            return False
         if walk.block * walk.most_rows < rows_of(walk, walk.index):
-            set_job(walk, walk.block, walk.task * walk.columns)
+            set_job(walk, walk.block, column, walk.lead_columns if walk.task < t.peers else walk.columns)
             walk.block += 1
             return True
         walk.index += 1
@@ -164,6 +167,15 @@ cdef void narrow_jobs(Walk* walk, const Thread* t, isize columns) noexcept nogil
         if tasks >= (8 * t.peers if walk.columns > WIDEST * STRIP else 0.85 * round_up(tasks, t.peers)):
             break
         walk.columns //= 2
+
+
+cdef void cut_by_column(Walk* walk, const Thread* t) noexcept nogil:
+    """Each jump to another expert's weights is slow, so a thread's first task is most of its share, as far as
+    the sums fit in a quarter of L2. Narrow tasks then even out the threads."""
+    walk.by_column = True
+    narrow_jobs(walk, t, MOST_COLUMNS)
+    cdef isize most = min(walk.op.out.width // t.peers * 7 // 8, walk.l2_bytes // 4 // (4 * walk.rows))
+    walk.lead_columns = max(most // walk.columns, 1) * walk.columns
 
 
 cdef void shorten_jobs(Walk* walk, const Thread* t) noexcept nogil:

@@ -87,7 +87,7 @@ cdef void run_panel(
                 else:
                     finish_row(sums, 1, out, strips * STRIP, False)
             elif walk.row_of:
-                out = held + walk.row_of[slot] * walk.columns + column - job.column
+                out = held + walk.row_of[slot] * round_up(job.columns, STRIP) + column - job.column
                 finish_row(sums, walk.gate_of[slot], out, strips * STRIP, True)
             else:
                 out = floats_at(&op.out, slot, job.index) + column
@@ -197,22 +197,21 @@ cdef void run_gated(Walk* walk, Thread* t) noexcept nogil:
 cdef void run_experts(Walk* walk, Thread* t) noexcept nogil:
     """A thread sums some outputs over all the experts, in scratch, where no other core contends for them."""
     cdef const Matmul* op = walk.op
-    walk.by_column = True
-    narrow_jobs(walk, t, MOST_COLUMNS)
-    cdef float* sums = take_floats(t, walk.rows * walk.columns)
+    cut_by_column(walk, t)
+    cdef float* sums = take_floats(t, walk.rows * walk.lead_columns)
     cdef bint more = next_job(walk, t)
     cdef isize row, column, columns
     cdef float* out
     while more:
         column, columns = walk.job.column, walk.job.columns
-        fill(sums, 0, walk.rows * walk.columns, 0)
+        fill(sums, 0, walk.rows * round_up(columns, STRIP), 0)
         while more and walk.job.column == column:
             more = run_job(walk, t, sums)
         for row in range(walk.rows):
             out = floats_at(&op.out, walk.listed[min(row + 4, walk.rows - 1)], 0) + column
             expect(out, columns * sizeof(float), True)
             out = floats_at(&op.out, walk.listed[row], 0) + column
-            finish_row(sums + row * walk.columns, op.factor, out, columns, not op.clear)
+            finish_row(sums + row * round_up(columns, STRIP), op.factor, out, columns, not op.clear)
 
 
 cdef void run_matmul(const void* arguments, Thread* t) noexcept nogil:

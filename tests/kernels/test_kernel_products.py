@@ -338,3 +338,14 @@ def test_the_order_of_a_rows_choices_does_not_matter(core, rng):
     forward = mix(core, "int8", x, experts, [128] * 6, ids, gates)
 
     assert_array_equal(mix(core, "int8", x, experts, [128] * 6, ids[:, ::-1], gates[:, ::-1]), forward)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_wide_first_tasks_and_narrow_ones_sum_experts_alike(core, threads, rng):
+    x, experts, ids, gates = routed(rng, 5, 6, hidden=1096)
+    wide, narrow = (
+        mix(core, "int8", x, experts, [128] * 6, ids, gates, threads=threads, l2_bytes=l2_bytes)
+        for l2_bytes in (2 << 20, 4 << 10)
+    )
+    assert_same_bits(wide, narrow)
+    assert abs(wide).min() > 0
