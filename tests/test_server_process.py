@@ -1,8 +1,11 @@
 """The server as a process: who may call it, its queue, clients that leave, restarts and draining."""
 
+import os
 import re
 import signal
 import socket
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -170,3 +173,16 @@ def test_requests_that_outlast_the_drain_get_an_error(folder):
         server.process.send_signal(signal.SIGINT)
         assert all("shut down" in reply_of(connection).text for connection in started.values())
         assert (server.process.wait(), worker.is_running()) == (0, False)
+
+
+@pytest.mark.parametrize("package", ["jinja2", "llguidance"])
+def test_a_broken_install_does_not_start(folder, tmp_path, package):
+    (tmp_path / f"{package}.py").write_text("raise ImportError('damaged')")
+    done = subprocess.run(
+        [sys.executable, "-m", "kp", "serve", folder, "--port", "0"],
+        env=os.environ | {"PYTHONPATH": str(tmp_path)},
+        capture_output=True,
+        text=True,
+        timeout=60,
+    )
+    assert done.returncode and "damaged" in done.stderr and "listening" not in done.stderr

@@ -10,6 +10,7 @@ import sys
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 import uvicorn
@@ -30,10 +31,14 @@ _LAST_WRITES_SECONDS = 2
 # and every worker waits with it. Python's own is ten times as long.
 _GIL_TURN_SECONDS = 0.0005
 _M_ARENA_MAX = -8  # of glibc's mallopt
+# Requests would import these on first use, and a broken install must not look healthy until then.
+_LAZY_MODULES = "jinja2.sandbox", "kp.text.grammar"
 
 
 def run(load: Callable[[], LLM], settings: Settings) -> None:
     """Serve until SIGTERM or Ctrl-C."""
+    for name in _LAZY_MODULES:
+        import_module(name)
     listener = _listen(settings)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))  # the usual 1,024 is too few sockets
