@@ -69,10 +69,7 @@ class LLM:
         options = Options(weights, kv, placement, max_context, cache_tokens, *balancing, speculate)
         folder = locate(model)
         self._config = Config.load(folder)
-        try:
-            SamplingParams().with_defaults(self._config.generation)
-        except KpError as error:
-            raise KpError(f"in {folder / 'generation_config.json'}, {error}") from None
+        self._config.check_generation()
         tokenizer = Tokenizer.load(folder)
         refuse_download(model, self._config.values)
         options = replace(options, weights=stored_weights(folder, weights))

@@ -2,6 +2,8 @@
 
 import json
 import logging
+import os
+import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,7 @@ from test_cli import MODEL, succeed
 from test_cost import V3
 from test_topology import machine, write
 
-from kp import TokenLogprob, isa
+from kp import LLM, KpError, TokenLogprob, isa
 from kp.cli.app import run
 from kp.cli.output import format_cpus
 from kp.engine import host
@@ -62,6 +64,47 @@ def test_plan_prints_a_model_that_does_not_fit(tmp_path: Path) -> None:
 def test_plan_blames_a_cache_that_does_not_fit(capfd: pytest.CaptureFixture[str]) -> None:
     assert run(["plan", MODEL, "--memory", "1", "--cache-tokens", "100000"]) == 0
     assert "lower --cache-tokens" in capfd.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("work", "verdict"),
+    [
+        (["--prompt", 100_000], "--cache-tokens 100000, which fits without the draft layer."),
+        (["--context", 8000, "--batch", 64], "--cache-tokens 512000, which does not fit."),
+    ],
+)
+def test_plan_says_whether_the_cache_that_the_work_needs_fits(tmp_path, work, verdict):
+    path = tmp_path / "v3.json"
+    path.write_text(json.dumps(V3 | {"num_nextn_predict_layers": 1, "max_position_embeddings": 163840}))
+    flags = ["plan", path, "--nodes", 1, "--memory", 650, *work]
+    assert verdict in succeed(*flags)[0]
+    needed = report(*flags)["needed_cache"]
+    taken = report(*flags, "--cache-tokens", needed["tokens"])
+    assert (taken["fits"], taken["draft_layer"]) == (needed["fits"], needed["draft_layer"])
+
+
+def test_plan_divides_a_machine_among_hosts_of_one_name(checkpoint):
+    flags = ["plan", checkpoint("llama"), "--memory", 8, "--cores", 8, "--max-context", 64, "--hosts"]
+    apart, together = report(*flags, "a,b"), report(*flags, "a,a")
+    assert [plan["workers"][0]["threads"] for plan in (apart, together)] == [8, 4]
+    assert together["room_tokens"] == pytest.approx(apart["room_tokens"] / 2, rel=0.02)
+    assert apart["prompt"] == apart["context"] == 64
+
+
+@pytest.mark.parametrize("damage", ["truncated", "layers", "generation"])
+def test_plan_names_what_a_load_refuses(checkpoint, tmp_path, damage):
+    shutil.copytree(checkpoint("llama"), tmp_path, dirs_exist_ok=True)
+    assert report("plan", tmp_path, "--memory", 8)["refusal"] is None
+    if damage == "truncated":
+        os.truncate(weights := next(tmp_path.glob("*.safetensors")), weights.stat().st_size - 100)
+    elif damage == "layers":
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 9}))
+    else:
+        (tmp_path / "generation_config.json").write_text('{"top_p": 5}')
+    with pytest.raises(KpError) as refusal:
+        LLM(tmp_path)
+    assert str(refusal.value) in succeed("plan", tmp_path, "--memory", 8)[1]
 
 
 def test_a_long_load_logs_its_progress(

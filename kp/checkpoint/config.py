@@ -9,6 +9,7 @@ from typing import Any
 
 from kp.checkpoint.files import read_json
 from kp.errors import KpError
+from kp.request import SamplingParams
 
 # Rotary settings that older configs keep at the top level.
 _LOOSE_ROPE_KEYS = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings")
@@ -88,6 +89,12 @@ class Config:
                 raise KpError(f"eos_token_id is {value!r} in {source}; set it to a token id or a list.")
             ids.update(token for token in listed if token >= 0)  # some configs write -1 for none
         return frozenset(ids)
+
+    def check_generation(self) -> None:
+        try:
+            SamplingParams().with_defaults(self.generation)
+        except KpError as error:
+            raise KpError(f"in {Path(self.source).with_name('generation_config.json')}, {error}") from None
 
     def _get[T](self, key: str, default: T | None, wanted: str, valid: Callable[[Any], bool]) -> T:
         value: T | None = self.values.get(key)

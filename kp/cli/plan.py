@@ -1,6 +1,7 @@
 """`kp plan`: whether a model fits a machine, where its parts go, and how fast it will run."""
 
-from contextlib import suppress
+import os
+from collections import Counter
 from dataclasses import asdict, replace
 from numbers import Integral
 from pathlib import Path
@@ -11,30 +12,37 @@ from typer import Option
 from kp.cli.machine import MachineOptions
 from kp.cli.options import JsonFlag, ModelOptions
 from kp.cli.output import format_limits, note, write, write_json, write_table
-from kp.engine.options import MOST_HOSTS
+from kp.engine.options import MOST_HOSTS, host_names
 from kp.errors import KpError, format_bytes
 from kp.request import check_number
 lazy from kp import models
 lazy from kp.checkpoint.config import Config
-lazy from kp.checkpoint.files import read_json
+lazy from kp.checkpoint.files import read_json, weight_files
 lazy from kp.checkpoint.formats import refuse_declared_format
 lazy from kp.checkpoint.hub import locate
 lazy from kp.checkpoint.store import stored_weights
 lazy from kp.checkpoint.tensors import Checkpoint
 lazy from kp.engine import forecast
 lazy from kp.engine.blueprint import Blueprint
+lazy from kp.engine.contents import check_files
 lazy from kp.engine.cost import Limits, Load
 lazy from kp.engine.spreading import Machine, fullest
 lazy from kp.engine.traffic import Link, traffic
 lazy from kp.numa.topology import Topology
+
+_TOKENS = 512  # in the prompt and the context, unless a request holds fewer
 
 
 def plan(
     model: ModelOptions,
     machine: MachineOptions,
     batch: Annotated[int, Option(min=1, help="Requests that decode at once.")] = 1,
-    context: Annotated[int, Option(min=1, help="Tokens that each of them has cached.")] = 512,
-    prompt: Annotated[int, Option(min=1, help="Tokens in the prompt to prefill.")] = 512,
+    context: Annotated[
+        int | None, Option(min=1, help="Tokens that each of them has cached.", show_default=str(_TOKENS))
+    ] = None,
+    prompt: Annotated[
+        int | None, Option(min=1, help="Tokens in the prompt to prefill.", show_default=str(_TOKENS))
+    ] = None,
     link_speed: Annotated[float, Option(min=0.001, help="With --hosts: Gbit/s each way at a host.")] = 100,
     link_latency: Annotated[float, Option(min=0, help="With --hosts: microseconds for a message.")] = 5,
     as_json: JsonFlag = False,
@@ -45,26 +53,36 @@ def plan(
     """
     folder, config = _read_config(model.model)
     longest = model.max_context or models.build(config).max_context
+    context, prompt = (tokens or min(_TOKENS, longest) for tokens in (context, prompt))
     if max(context, prompt) > longest:
         raise KpError(
             f"a request holds {longest:,} tokens at most; give a --context and a --prompt within that."
         )
-    topology = machine.topology(model.workers)
+    hosts, sharing = _count_hosts(model.hosts)
+    topology = machine.topology(model.workers).part(0, sharing, with_cores=True)
     seats = topology.seats(model.workers, model.threads)
     options = replace(model.memory_options(), weights=stored_weights(folder, model.weights))
-    hosts = int(model.hosts) if model.hosts and model.hosts.isdecimal() else model.host_count
-    check_number("--hosts", hosts, Integral, 1, MOST_HOSTS)
     blueprint = fullest(config, options, Machine(topology, seats), hosts)
-    contents = blueprint.contents
-    with suppress(KpError):  # the weights need not be here
-        contents = blueprint.found_in(Checkpoint(folder))
-    blueprint = blueprint.holding(contents)
+    blueprint, refusal = _with_files(blueprint, folder)
+    needed = max(prompt, -(-batch // hosts) * context)
+    enough = blueprint
+    if needed > blueprint.cache_tokens:
+        enough = fullest(config, replace(options, cache_tokens=needed), Machine(topology, seats), hosts)
+        enough = enough.holding(
+            blueprint.contents._replace(mtp=blueprint.contents.mtp and enough.contents.mtp)
+        )
     link = Link(link_speed * 1e9 / 8, link_latency / 1e6)
     limits = machine.limits(seats)
     report = {
         "model": model.model,
         "described": machine.described,
         **_memory(blueprint, forecast.front_end_bytes(folder)),
+        "needed_cache": {
+            "tokens": needed,
+            "fits": enough.spare_bytes() >= 0,
+            "draft_layer": enough.contents.mtp,
+        },
+        "refusal": refusal,
         "limits": asdict(limits),
         "prompt": prompt,
         "batch": batch,
@@ -80,10 +98,34 @@ def plan(
         write_json(report)
     else:
         _write(report, topology, limits)
+    if refusal:  # the plan holds for every other release of the model
+        note(f"kp: a load would be refused: {refusal}")
+
+
+def _count_hosts(given: str | None) -> tuple[int, int]:
+    """How many there are, and the most that share one machine."""
+    if given and given.isdecimal():
+        check_number("--hosts", int(given), Integral, 1, MOST_HOSTS)
+        return int(given), 1
+    names = Counter(["localhost"] if given is None else host_names(given))
+    return names.total(), max(names.values())
+
+
+def _with_files(blueprint: Blueprint, folder: Path) -> tuple[Blueprint, str | None]:
+    """The one that holds the weights, if they are all here, and what a load would refuse."""
+    config = blueprint.design.config
     try:
-        refuse_declared_format(config.values)
-    except KpError as error:  # the plan holds for every release of the model
-        note(f"kp: {error}")
+        config.check_generation()
+        names, _ = weight_files(folder, os.listdir(folder))
+        if names and all((folder / name).exists() for name in names):
+            checkpoint = Checkpoint(folder)
+            blueprint = blueprint.holding(blueprint.found_in(checkpoint))
+            check_files(checkpoint, config, blueprint.whole)
+        else:
+            refuse_declared_format(config.values)
+    except KpError as error:
+        return blueprint, str(error)
+    return blueprint, None
 
 
 def _read_config(model: str) -> tuple[Path, Config]:
@@ -157,9 +199,13 @@ def _write(report: dict[str, Any], topology: Topology, limits: Limits) -> None:
         if report["room_tokens"]:
             remedy = "The weights alone fit, so lower --cache-tokens and --max-context"
         write(f"It does not fit: a worker lacks {short}. {remedy}.")
-    write("Cache: {cache_tokens:,} tokens, with room for {room_tokens:,}".format_map(report))
-    if (needed := -(-report["batch"] // hosts) * report["context"]) > report["cache_tokens"]:
-        write(f"To run at once, this batch needs --cache-tokens {needed} or more.")
+    beside = " beside the draft layer" if report["draft_layer"] else ""
+    write("Cache: {cache_tokens:,} tokens, with room for {room_tokens:,}".format_map(report) + beside)
+    if (needed := report["needed_cache"])["tokens"] > report["cache_tokens"]:
+        verdict = "fits" if needed["fits"] else "does not fit"
+        if needed["fits"] and report["draft_layer"] and not needed["draft_layer"]:
+            verdict += " without the draft layer"
+        write(f"This prompt and batch need --cache-tokens {needed['tokens']}, which {verdict}.")
     write("Prefill of {prompt:,} tokens: about {prefill_tokens_per_second:,.1f} tokens/s".format_map(report))
     decode = "Decode at batch {batch}, context {context:,}: about {decode_tokens_per_second:,.1f} tokens/s"
     write(decode.format_map(report))
