@@ -103,8 +103,11 @@ cdef inline void fetch_panel(
     """Have the next panel arrive while the job multiplies these columns."""
     cdef const char* start = strips_at(format, ahead, column)
     cdef isize strip, line, strips = ceil_div(ahead_columns, STRIP), size = strip_bytes(format, ahead.depth)
-    if reads_directly(format, job.rows):  # its tiles fetch just ahead of themselves, but cannot start early
+    if reads_directly(format, job.rows):  # its tiles fetch just ahead of themselves
         fetch_nothing(&tile.ahead)
+        if job.rows <= LEAPING_ROWS:
+            tile.ahead.panel = start if strips else NULL
+            return
         for line from 0 <= line < NEAR_BYTES by 64:
             for strip in range(strips):
                 prefetch(start + strip * size + line)

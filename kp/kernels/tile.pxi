@@ -9,6 +9,7 @@ cdef enum:
     MOST_VECTORS = WIDEST * STRIP_VECTORS
     STREAMS = 4  # a core reads this many faster than one, and more no faster
     MOST_LINES = 32
+    LEAPING_ROWS = 2  # a taller tile has no registers to spare for a leap to the next panel
 
 # Weights to fetch from memory while a tile computes
 cdef struct Ahead:
@@ -16,6 +17,7 @@ cdef struct Ahead:
     isize lines  # at each turn of the tile's loop
     isize offsets[MOST_LINES]  # from `next`
     isize step_bytes
+    const char* panel  # NULL, or the strips to which a tile that reads directly leaps from the end of its own
 
 cdef struct Tile:
     const char* x[UNIT_ROWS]  # encoded rows; bf16 ones hold zeros up to a whole RUN
@@ -51,6 +53,19 @@ cdef inline const char* fetch(const char* line, const Ahead* ahead) noexcept nog
     return line + ahead.step_bytes
 
 
+cdef inline isize leap_bytes(const Tile* tile, isize rows) noexcept nogil:
+    """From the end of each strip to the start of the one that is read in its place next."""
+    return tile.ahead.panel - tile.strips - tile.strip_bytes if rows <= LEAPING_ROWS and tile.ahead.panel else 0
+
+
+cdef inline void fetch_near(const char* w, const char* end, isize leap, isize stride, isize strips) noexcept nogil:
+    """Ask for a line of each strip, just ahead of `w`. The first strip stops at `end`, and memory must not."""
+    cdef isize strip
+    w += NEAR_BYTES + (leap & -<isize>(w + NEAR_BYTES >= end))
+    for strip in range(strips):
+        prefetch_near(w + strip * stride)
+
+
 cdef inline const char* lane_group(const char* words, isize stride_bytes, isize vector) noexcept nogil:
     return words + vector // STRIP_VECTORS * stride_bytes + vector % STRIP_VECTORS * LANES * 4
 
@@ -75,10 +90,11 @@ cdef inline void integer_tile(
     cdef const char* scales = w
     cdef const char* line = tile.ahead.next
     cdef const char* words
+    cdef const char* end = w + tile.strip_bytes
     cdef vi table = dot_weights(nibble_bytes(format))
     w += header_bytes(format, tile.depth)
     cdef isize piece, r, v, k, run, word, group = 0, span = span_of(format), per_line = 2 if in_nibbles(format) else 1
-    cdef isize first, held = vectors_held(vectors), stride = tile.strip_bytes
+    cdef isize first, held = vectors_held(vectors), stride = tile.strip_bytes, leap = leap_bytes(tile, rows)
     for r in range(rows):
         row[r] = tile.x[r]
         for v in range(vectors):
@@ -94,8 +110,7 @@ cdef inline void integer_tile(
                     part[r][v] = dot_open(total[r][v], row[r] + group + span + 4, run)
             for word in range(RUN // 4):
                 if reads_directly(format, rows) and word % per_line == 0:
-                    for v in range(vectors // STRIP_VECTORS):
-                        prefetch_near(w + word // per_line * 64 + v * stride + NEAR_BYTES)
+                    fetch_near(w + word // per_line * 64, end, leap, stride, vectors // STRIP_VECTORS)
                 for piece in range(vectors // held):  # gcc unrolls a loop with a step too late, and spills
                     first = piece * held
                     for v in range(held):
@@ -130,7 +145,7 @@ cdef inline void w8a16_tile(Tile* tile, const char* w, float* out, isize rows, i
     cdef vf weight
     cdef const char* line = tile.ahead.next
     cdef const char* words = w + scales_bytes(tile.depth)
-    cdef isize r, v, k, column, member, stride = tile.strip_bytes
+    cdef isize r, v, k, column, member, stride = tile.strip_bytes, leap = leap_bytes(tile, rows)
     for r in range(rows):
         for v in range(vectors):
             sums[r][v] = v_splat(0)
@@ -140,8 +155,8 @@ cdef inline void w8a16_tile(Tile* tile, const char* w, float* out, isize rows, i
             scales[v] = scales_at(w + k // GROUP * STRIP * 2, stride, v)
         column = k
         while column < k + RUN:
-            for v in range(vectors // STRIP_VECTORS if reads_directly(W8A16, rows) else 0):
-                prefetch_near(words + v * stride + NEAR_BYTES)
+            if reads_directly(W8A16, rows):
+                fetch_near(words, w + stride, leap, stride, vectors // STRIP_VECTORS)
             for member in range(4):
                 for v in range(vectors):
                     weight = scaled_byte(lane_group(words, stride, v), member, scales[v])
@@ -285,7 +300,7 @@ cdef Multiply[9] MULTIPLY = [
 
 
 cdef inline void fetch_nothing(Ahead* ahead) noexcept nogil:
-    ahead.next, ahead.lines, ahead.step_bytes = NULL, 0, 0
+    ahead.next, ahead.lines, ahead.step_bytes, ahead.panel = NULL, 0, 0, NULL
 
 
 cdef inline void plan_fetch(
@@ -298,6 +313,7 @@ cdef inline void plan_fetch(
     cdef isize block, stream, line, stream_bytes = block_bytes // streams
     lines = min(ceil_div(lines, streams), MOST_LINES // (count * streams))
     ahead.next, ahead.lines, ahead.step_bytes = blocks[0], 0, min(ceil_div(stream_bytes, turns), 64 * lines)
+    ahead.panel = NULL
     for line in range(lines):
         for block in range(count):
             for stream in range(streams):
