@@ -21,6 +21,9 @@ from urllib.parse import urlsplit
 
 import httptools
 
+# Random prompts often draw special tokens, and a stream that hid them would seem to pause.
+SAMPLING: dict[str, Any] = {"temperature": 0, "ignore_eos": True, "skip_special_tokens": False}
+
 
 @dataclass
 class Answer:
@@ -83,8 +86,8 @@ Ask = Callable[[list[int], int, Answer], Awaitable[None]]  # takes a prompt and 
 
 def over_http(url: str, model: str) -> Ask:
     async def ask(prompt: list[int], max_tokens: int, answer: Answer) -> None:
-        body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, "temperature": 0}
-        body |= {"ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}}
+        body = {"model": model, "prompt": prompt, "max_tokens": max_tokens, **SAMPLING}
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
         target = url.removesuffix("/").removesuffix("/v1") + "/v1/completions"
         connection = await Connection.open(target, json.dumps(body).encode())
         answer.arrivals = connection.arrivals
@@ -111,7 +114,7 @@ def in_library(model: str) -> Ask:
             if piece.completion:
                 loop.call_soon_threadsafe(end.set_result, piece.completion.usage.completion_tokens)
 
-        request = llm.prepare(prompt, SamplingParams(max_tokens=max_tokens, temperature=0, ignore_eos=True))
+        request = llm.prepare(prompt, SamplingParams(max_tokens=max_tokens, **SAMPLING))
         llm.submit(request, on_piece, lambda error: loop.call_soon_threadsafe(end.set_exception, error))
         answer.tokens = await end
 
