@@ -69,8 +69,9 @@ def test_plan_blames_a_cache_that_does_not_fit(capfd: pytest.CaptureFixture[str]
 @pytest.mark.parametrize(
     ("work", "verdict"),
     [
-        (["--prompt", 100_000], "--cache-tokens 100000, which fits without the draft layer."),
+        (["--prompt", 100_000], "--cache-tokens 100001, which fits without the draft layer."),
         (["--context", 8000, "--batch", 64], "--cache-tokens 512000, which does not fit."),
+        (["--context", 160_000, "--batch", 20_000], "--cache-tokens 20480000, which does not fit."),
     ],
 )
 def test_plan_says_whether_the_cache_that_the_work_needs_fits(tmp_path, work, verdict):

@@ -23,7 +23,7 @@ lazy from kp.checkpoint.hub import locate
 lazy from kp.checkpoint.store import stored_weights
 lazy from kp.checkpoint.tensors import Checkpoint
 lazy from kp.engine import forecast
-lazy from kp.engine.blueprint import Blueprint
+lazy from kp.engine.blueprint import STEP_OUTPUTS, Blueprint
 lazy from kp.engine.contents import check_files
 lazy from kp.engine.cost import Limits, Load
 lazy from kp.engine.spreading import Machine, fullest
@@ -64,7 +64,7 @@ def plan(
     options = replace(model.memory_options(), weights=stored_weights(folder, model.weights))
     blueprint = fullest(config, options, Machine(topology, seats), hosts)
     blueprint, refusal = _with_files(blueprint, folder)
-    needed = max(prompt, -(-batch // hosts) * context)
+    needed = max(min(prompt + 1, longest), min(-(-batch // hosts), STEP_OUTPUTS) * context)
     enough = blueprint
     if needed > blueprint.cache_tokens:
         enough = fullest(config, replace(options, cache_tokens=needed), Machine(topology, seats), hosts)
@@ -103,12 +103,12 @@ def plan(
 
 
 def _count_hosts(given: str | None) -> tuple[int, int]:
-    """How many there are, and the most that share one machine."""
+    """How many there are, and the fewest that share one machine."""
     if given and given.isdecimal():
         check_number("--hosts", int(given), Integral, 1, MOST_HOSTS)
         return int(given), 1
     names = Counter(["localhost"] if given is None else host_names(given))
-    return names.total(), max(names.values())
+    return names.total(), min(names.values())
 
 
 def _with_files(blueprint: Blueprint, folder: Path) -> tuple[Blueprint, str | None]:
